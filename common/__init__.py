@@ -1,0 +1,1 @@
+"""Plumbing that knows no algorithm and imports neither JAX nor torch."""

@@ -1,0 +1,74 @@
+"""Checkpoints: named arrays and a JSON header in one safetensors file, under one checksum."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
+
+from common.errors import UserError, require
+from common.files import replacing
+
+FORMAT_VERSION = 1
+
+Tensors = Mapping[str, np.ndarray]
+
+
+class Checkpoint(NamedTuple):
+    method: str
+    settings: dict[str, Any]  # the script's arguments
+    progress: dict[str, Any]  # how far the run had come
+    tensors: Tensors
+
+
+def save_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
+    """Replace `path` atomically."""
+    # safetensors writes an array's buffer as it lies, which would scramble a transposed one.
+    tensors = {name: np.asarray(tensor, order="C") for name, tensor in checkpoint.tensors.items()}
+    fields = {name: getattr(checkpoint, name) for name in ("method", "settings", "progress")}
+    header = json.dumps({"format": FORMAT_VERSION, **fields})
+    with replacing(path) as scratch:
+        try:
+            save_file(tensors, scratch, metadata={"plainrl": header, "sha256": _checksum(header, tensors)})
+        except SafetensorError as error:
+            raise OSError(f"cannot write {path}: {error}") from None
+
+
+def load_checkpoint(path: Path, method: str) -> Checkpoint:
+    """Read a checkpoint of `method`. A run folder stands for its best policy."""
+    if path.is_dir():
+        path = path / "checkpoints" / "best.safetensors"
+    require(path.is_file(), f"there is no checkpoint at {path}: name a .safetensors file or a run folder")
+    cure = "restore it from a backup, or use another checkpoint"
+    try:
+        with safe_open(path, "numpy") as file:
+            metadata = file.metadata() or {}
+            ours = "plainrl" in metadata
+            tensors = {name: file.get_tensor(name) for name in file.keys() if ours}  # noqa: SIM118 (not a dict)
+    except (SafetensorError, TypeError) as error:
+        raise UserError(f"{path} is damaged or not a safetensors file ({error}): {cure}") from None
+    require(ours, f"{path} is not a PlainRL checkpoint: use one from a run's checkpoints folder")
+    intact = metadata.get("sha256") == _checksum(metadata["plainrl"], tensors)
+    require(intact, f"{path} is damaged (its checksum does not match): {cure}")
+    header = json.loads(metadata["plainrl"])
+    check_origin(path, header, method)
+    return Checkpoint(method, header["settings"], header["progress"], tensors)
+
+
+def check_origin(path: Path, header: Mapping[str, Any], method: str) -> None:
+    """Refuse a file that another method or a later release wrote."""
+    require(header["format"] <= FORMAT_VERSION, f"{path} has the newer format {header['format']}: upgrade PlainRL")
+    found = header["method"]
+    require(found == method, f"{path} belongs to the method {found}, not {method}: open it with that method's script")
+
+
+def _checksum(header: str, tensors: Tensors) -> str:
+    digest = hashlib.sha256(header.encode())
+    for name, tensor in sorted(tensors.items()):
+        digest.update(f"{name} {tensor.dtype} {tensor.shape}".encode())
+        digest.update(tensor.reshape(-1).view(np.uint8).data)
+    return digest.hexdigest()

@@ -1,0 +1,38 @@
+"""What this machine offers, and how to get the most from it."""
+
+import ctypes
+import os
+import platform
+from pathlib import Path
+
+import psutil
+from platformdirs import user_cache_path
+
+
+def cores() -> int:
+    """The cores that this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def free_memory() -> int:
+    """The bytes that this process could hold without swapping, within its container's limit."""
+    free = psutil.virtual_memory().available + psutil.Process().memory_info().rss
+    cgroup = Path("/sys/fs/cgroup/memory.max")
+    limit = cgroup.read_text().strip() if cgroup.exists() else "max"
+    return free if limit == "max" else min(free, int(limit))
+
+
+def reuse_freed_memory() -> None:
+    """Make glibc keep large freed blocks for this process. Call it before threads start.
+
+    By default each goes back to the kernel, so a compiled program faults in its whole work space on every call.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max, arena_max = -1, -4, -8  # malloc.h; only the main arena can hold large blocks
+        for option, value in ((trim_threshold, 2**30), (mmap_max, 0), (arena_max, 1)):
+            ctypes.CDLL(None).mallopt(option, value)
+
+
+def cache_dir(name: str) -> Path:
+    """A folder for what can be made again, such as compiled programs."""
+    return user_cache_path("plainrl") / name

@@ -1,0 +1,273 @@
+"""A training run's folder and bookkeeping: what is logged, when it is saved, and how it stops and resumes."""
+
+import dataclasses
+import math
+import signal
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, Generic, Self, TypeVar
+
+from filelock import FileLock, Timeout
+from tqdm import tqdm
+
+from common.checkpoint import FORMAT_VERSION, Checkpoint, Tensors, load_checkpoint, save_checkpoint
+from common.errors import UserError, flag, import_optional, require
+from common.files import write_json
+from common.metrics import MetricsLog
+from common.pictures import save_curve
+from common.settings import RunArgs, saved_settings
+
+_State = TypeVar("_State")
+_SCORE_EPISODES = 100
+_OUR_FILES = ("config.json", "metrics.jsonl", "checkpoints", "summary.json", "curve.png")
+
+
+class _Stop(Exception):
+    """Abandons the iteration under way."""
+
+
+@dataclass
+class _Progress:
+    iteration: int = 0
+    step: int = 0
+    seconds: float = 0.0  # in finished iterations, over all launches
+    compile_seconds: float = 0.0  # from each launch to its first iteration
+    recent: list[tuple[float, int]] = field(default_factory=list)  # (mean score, episodes) of the last iterations
+    best_score: float | None = None
+
+    @property
+    def episodes(self) -> int:
+        return sum(count for _, count in self.recent)
+
+    @property
+    def score(self) -> float | None:
+        return sum(mean * count for mean, count in self.recent) / self.episodes if self.recent else None
+
+    def add_episodes(self, mean: float, count: int) -> None:
+        self.recent.append((mean, count))
+        while self.episodes - self.recent[0][1] >= _SCORE_EPISODES:
+            del self.recent[0]
+
+
+class Run(Generic[_State]):
+    """One launch of a training run.
+
+        with Run(args, to_tensors, packages=["jax"]) as run:
+            state = restore(run.saved) if run.saved else start()
+            for iteration in run.iterations(state, count, steps_each):
+                state, metrics = improve(state, run.tick)
+                run.record(state, metrics)
+        return run.summary
+
+    A signal or --max-minutes leaves the block at the next `tick` or iteration, and the last recorded state is saved.
+    So a state must not be changed once it is recorded. `to_tensors` turns it into arrays; those whose names start
+    with `policy_prefix` make up best.safetensors. The score is the mean of `score_tag` over the last 100 or more
+    episodes, which the metric "charts/episodes" counts.
+
+    In a job of several processes each has a Run, and only the `leader` writes. `agree(x)` says whether x is true in
+    any process, so that all stop at the same place.
+    """
+
+    def __init__(
+        self,
+        args: RunArgs,
+        to_tensors: Callable[[_State], Tensors],
+        *,
+        packages: Sequence[str] = (),
+        policy_prefix: str = "params/",
+        score_tag: str = "charts/episodic_return",
+        leader: bool = True,
+        agree: Callable[[bool], bool] = bool,
+    ) -> None:
+        self.args = args
+        self.directory = Path(args.run_dir or "runs")
+        self.saved: Tensors | None = None
+        self.summary: dict[str, Any] = {}
+        self._to_tensors, self._policy_prefix, self._score_tag = to_tensors, policy_prefix, score_tag
+        self._packages, self._leader, self._agree = packages, leader, agree
+        self._launched = time.monotonic()
+        self._progress = _Progress()
+        self._saved_iteration: int | None = None
+        self._signal: int | None = None
+        self._deadline = math.inf
+        self._cleanup = ExitStack()
+
+    def __enter__(self) -> Self:
+        if self.args.track:
+            import_optional("wandb", "--track")
+        with ExitStack() as cleanup:
+            if self._leader:
+                self._claim_directory(cleanup)
+            if self.args.resume:
+                self._load()
+            self._cleanup = cleanup.pop_all()
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> bool:
+        with self._cleanup:
+            if kind in (None, _Stop) and hasattr(self, "_state"):
+                self._finish()
+        if kind is _Stop and self._signal is not None:
+            raise SystemExit(128 + self._signal)
+        return kind is _Stop
+
+    @property
+    def iterations_done(self) -> int:
+        return self._progress.iteration
+
+    def say(self, message: str) -> None:
+        if self._leader:
+            tqdm.write(message, file=sys.stderr)
+
+    def iterations(self, state: _State, count: int, steps_each: int) -> Iterator[int]:
+        """Count the iterations that are left. Compile first: the time until here is reported as start-up."""
+        progress = self._progress
+        require(count >= progress.iteration, f"the run has already made {progress.step} steps: raise the budget")
+        self._state, self._count, self._steps_each, self.saved = state, count, steps_each, None
+        if self._leader:
+            self._write_config()
+            self._log = MetricsLog(self.directory, progress.step, self.args.to_settings() if self.args.track else None)
+            self._cleanup.callback(self._log.close)
+        self._catch_signals()
+        self._bar = tqdm(
+            total=count * steps_each, initial=progress.step, unit="step", unit_scale=True, smoothing=0, miniters=0,
+            mininterval=0.5, disable=not self._leader,
+        )  # fmt: skip
+        self._cleanup.callback(self._bar.close)
+        progress.compile_seconds += time.monotonic() - self._launched
+        for iteration in range(progress.iteration, count):
+            self._iteration_began = time.monotonic()
+            self.tick(0.0)
+            yield iteration
+            if self.args.max_minutes is not None:
+                self._deadline = self._launched + 60 * self.args.max_minutes
+
+    def tick(self, share: float) -> None:
+        """Move the bar to this share of the iteration under way, and leave the loop if asked to."""
+        self._bar.update(self._progress.step + int(share * self._steps_each) - self._bar.n)
+        if self._agree(self._signal is not None or time.monotonic() > self._deadline):
+            raise _Stop
+
+    def record(self, state: _State, metrics: Mapping[str, float]) -> None:
+        """Log a finished iteration, and save a checkpoint if one is due."""
+        progress = self._progress
+        broken = [tag for tag, value in metrics.items() if not math.isfinite(value)]
+        if broken:
+            raise UserError(
+                f"{broken[0]} is {metrics[broken[0]]} after step {progress.step}; any earlier checkpoint is kept. "
+                "Lower the learning rate, or check the environment's observations and rewards"
+            )
+        seconds = time.monotonic() - self._iteration_began
+        self._state = state
+        progress.iteration += 1
+        progress.step += self._steps_each
+        progress.seconds += seconds
+        if self._score_tag in metrics:
+            progress.add_episodes(metrics[self._score_tag], int(metrics.get("charts/episodes", 1)))
+            self._bar.set_postfix(score=f"{progress.score:.2f}", refresh=False)
+        self._bar.update(progress.step - self._bar.n)
+        if self._leader:
+            self._log.write(progress.step, progress.seconds, {**metrics, "charts/SPS": self._steps_each / seconds})
+        keep = self.args.keep_every > 0 and progress.iteration % self.args.keep_every == 0
+        if keep or progress.iteration % self.args.checkpoint_every == 0:
+            self._save(keep)
+
+    def _claim_directory(self, cleanup: ExitStack) -> None:
+        require(not self.directory.is_file(), f"{self.directory} is a file: give --run-dir a folder")
+        self.directory.mkdir(parents=True, exist_ok=True)
+        if self.args.run_dir is None:
+            prefix = f"{self.args.method}-{time.strftime('%Y%m%d-%H%M%S')}-"
+            self.directory /= Path(tempfile.mkdtemp(prefix=prefix, dir=self.directory)).name
+            self.directory.chmod(self.directory.parent.stat().st_mode)
+        try:
+            cleanup.enter_context(FileLock(self.directory / ".lock", timeout=0))
+        except Timeout:
+            raise UserError(f"{self.directory} is in use by another run: stop it, or choose another --run-dir") from None
+        if any((self.directory / name).exists() for name in _OUR_FILES):
+            require(self.args.resume, f"{self.directory} already holds a run: add --resume, or choose another --run-dir")
+            known = (self.directory / "config.json").exists()
+            require(known, f"{self.directory} has no config.json: restore it, or choose another --run-dir")
+        else:
+            self._write_config()  # so that a run killed while it compiles can be resumed
+
+    def _load(self) -> None:
+        settings = saved_settings(self.directory, self.args.method)
+        self._refuse_changes(settings)
+        latest = self.directory / "checkpoints" / "latest.safetensors"
+        if latest.exists():
+            checkpoint = load_checkpoint(latest, self.args.method)
+            self._refuse_changes(checkpoint.settings)
+            self.saved, self._progress = checkpoint.tensors, _Progress(**checkpoint.progress)
+            self._saved_iteration = self._progress.iteration
+
+    def _refuse_changes(self, settings: Mapping[str, Any]) -> None:
+        free = self.args.may_change + self.args.per_launch
+        for name, value in self.args.to_settings().items():
+            saved = settings.get(name, value)
+            require(
+                name in free or value == saved,
+                f"{flag(name)} is {value}, but the run in {self.directory} has {saved}. "
+                "Only the budget and the hardware may change on --resume: drop the flag, or start a new run",
+            )
+
+    def _write_config(self) -> None:
+        packages = {name: version(name) for name in ("numpy", *self._packages)}
+        config = {"format": FORMAT_VERSION, "method": self.args.method, "args": self.args.to_settings()}
+        write_json(self.directory / "config.json", {**config, "python": sys.version.split()[0], "packages": packages})
+
+    def _catch_signals(self) -> None:
+        def note(number: int, _: object) -> None:
+            self._signal = number
+
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                self._cleanup.callback(signal.signal, number, signal.signal(number, note) or signal.SIG_DFL)
+
+    def _save(self, keep: bool = False) -> None:
+        tensors = self._to_tensors(self._state)  # in every process, since it may gather from all of them
+        progress, folder = self._progress, self.directory / "checkpoints"
+        self._saved_iteration = progress.iteration
+        if not self._leader:
+            return
+        self._log.sync()
+        folder.mkdir(exist_ok=True)
+        for leftover in folder.glob(".tmp*"):  # of a write that was killed
+            leftover.unlink()
+        score, files = progress.score, {}
+        if score is None or progress.best_score is None or score >= progress.best_score:
+            files["best"] = {name: tensor for name, tensor in tensors.items() if name.startswith(self._policy_prefix)}
+            if progress.episodes >= _SCORE_EPISODES:  # a few lucky episodes set no record
+                progress.best_score = score
+        if keep:
+            files[f"step_{progress.step}"] = dict(tensors)
+        files["latest"] = dict(tensors)  # last: after a kill before it, resuming writes the others again
+        for name, content in files.items():
+            checkpoint = Checkpoint(self.args.method, self.args.to_settings(), dataclasses.asdict(progress), content)
+            save_checkpoint(folder / f"{name}.safetensors", checkpoint)
+
+    def _finish(self) -> None:
+        progress = self._progress
+        self._bar.close()
+        if self._saved_iteration != progress.iteration:
+            self._save()
+        self.summary = {
+            "steps": progress.step,
+            "seconds": progress.seconds,
+            "compile_seconds": progress.compile_seconds,
+            "steps_per_second": progress.step / progress.seconds if progress.step else 0.0,
+            "score": progress.score,
+        }
+        if self._leader:
+            write_json(self.directory / "summary.json", self.summary)
+            save_curve(self.directory, self._score_tag, f"{self.args.method}, preset {self.args.preset}")
+        score = "no episode has ended" if progress.score is None else f"score {progress.score:.2f}"
+        self.say(f"{progress.step:,} steps, {score}. Curve and checkpoints are in {self.directory}")
+        if progress.iteration < self._count:
+            self.say(f"Stopped early. Continue with: --run-dir {self.directory} --resume")
