@@ -1,0 +1,1 @@
+"""The worlds, which know no learner."""
