@@ -1,0 +1,26 @@
+"""Makes the scripts installable: each runs as a command, just as it does from a checkout."""
+
+import importlib
+import runpy
+import sys
+from pathlib import Path
+from types import ModuleType
+
+_HERE = Path(__file__).resolve().parent
+_HOME = _HERE if (_HERE / "envs").is_dir() else _HERE.parent  # a wheel, or else a checkout
+
+
+def load(script: str) -> ModuleType:
+    """Import a script, as in `load("ppo_trxl_jax").train(...)`."""
+    _put_home_first()
+    return importlib.import_module(script)
+
+
+def ppo_trxl_jax() -> None:
+    _put_home_first()
+    runpy.run_path(str(_HOME / "ppo_trxl_jax.py"), run_name="__main__")
+
+
+def _put_home_first() -> None:
+    if sys.path[:1] != [str(_HOME)]:
+        sys.path.insert(0, str(_HOME))
