@@ -13,6 +13,7 @@ S segments, L layers, D width, H heads of size K, A actions.
 
 import itertools
 import math
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -46,7 +47,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "cpu": dict(
         total_timesteps=1_000_000, num_envs=64, num_steps=32, window_mem=16, window_grad=32, width=128, num_heads=4,
         num_layers=1, update_epochs=2, num_minibatches=4, learning_rate=1e-3, gamma=0.95, gae_lambda=0.7,
-        ent_coef=0.01, checkpoint_every=50,
+        ent_coef=0.01, scale_inputs=True, checkpoint_every=50,
     ),
     "memory": dict(
         env_id="MemoryChain", chain_length=30, total_timesteps=122_880, num_envs=64, num_steps=64, window_mem=32,
@@ -102,6 +103,8 @@ class Args(RunArgs):
     """of the actor and critic"""
     previous_action_reward: bool = False
     """add the previous action and reward to the observation"""
+    scale_inputs: bool = False
+    """scale the observation as its environment suggests: on Craftax, amplify the inventory and the nearest tiles"""
     bfloat16: bool = False
     """multiply matrices in bfloat16; weights, softmax and losses stay in float32"""
 
@@ -145,7 +148,7 @@ class Args(RunArgs):
     reset_batch: int | None = None
     """new worlds made at a time; by default one for Craftax on a CPU, else a share of the environments"""
     coordinator: str | None = None
-    """host:port of process 0, for a job of several processes"""
+    """host:port on which process 0 listens, for a job of several processes; best given as an IP address"""
     num_processes: int = 1
     """processes in the job"""
     process_id: int = 0
@@ -153,11 +156,12 @@ class Args(RunArgs):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        at_least = partial(require_between, self, high=math.inf)
-        at_least(1, names="chain_length num_envs num_steps window_grad width qkv_width head_width num_heads num_layers")
-        at_least(1, names="update_epochs num_minibatches num_devices chunk_steps reset_batch num_processes")
-        at_least(0, names="window_mem learning_rate final_learning_rate vf_coef ent_coef final_ent_coef target_kl")
-        at_least(1e-30, names="adam_eps max_grad_norm clip_coef")
+        require_between(self, 1, 2**24, "chain_length num_envs num_steps num_minibatches chunk_steps reset_batch")
+        require_between(self, 1, 8192, "window_grad width qkv_width head_width num_heads num_devices num_processes")
+        require_between(self, 1, 256, "num_layers update_epochs")
+        require_between(self, 0, 8192, "window_mem")
+        require_between(self, 0, 1e6, "learning_rate final_learning_rate vf_coef ent_coef final_ent_coef target_kl")
+        require_between(self, 1e-30, 1e30, "adam_eps max_grad_norm clip_coef")
         require_between(self, 0, 1, "gamma gae_lambda")
         require_between(self, 0, 0.999999, "adam_beta1 adam_beta2")
         require_between(self, -1e6, 1e6, "gating_bias")
@@ -179,7 +183,8 @@ class Args(RunArgs):
         )
         if self.num_devices:
             require_multiple(self, "num_devices", "num_processes")
-        require(self.coordinator or self.num_processes == 1, "--num-processes needs --coordinator host:port")
+        if self.coordinator or self.num_processes > 1:
+            require(re.fullmatch(r".+:\d{1,5}", self.coordinator or ""), "give --coordinator as host:port of process 0")
 
     @property
     def steps_per_update(self) -> int:
@@ -366,7 +371,7 @@ class Block(nn.Module):
         keys, values = map(with_context, self.keys_values(context), self.keys_values(normed))
         content, position = self.queries(normed)
         by_distance = jnp.einsum("bshtk,hjk->bshtj", position, self.positions()[:, ::-1])
-        distance = np.arange(length)[:, None] + memory - np.arange(memory + length)  # [G, M + G]
+        distance = jnp.arange(length)[:, None] + memory - jnp.arange(memory + length)  # [G, M + G]
         visible = (distance >= 0) & (distance <= jnp.minimum(age, memory)[:, :, None, :, None])
         return self.attend(x, content @ keys.mT + skew(by_distance), visible, values)
 
@@ -382,14 +387,18 @@ class Encoder(nn.Module):
     """A linear layer on a packed observation."""
 
     args: Args
-    num_flags: int
+    env: JaxEnv
 
     @nn.compact
     def __call__(self, observation: Observation) -> jax.Array:
-        shape = (self.num_flags + observation.values.shape[-1], self.args.width)
-        kernel = self.param("kernel", nn.initializers.lecun_normal(), shape)
-        x = observation.values @ kernel[self.num_flags :] + self.param("bias", nn.initializers.zeros, shape[1:])
-        return x + flags_dot(observation.bits, kernel) if self.num_flags else x
+        flags, size = self.env.num_flags, self.env.num_flags + observation.values.shape[-1]
+        kernel = self.param("kernel", nn.initializers.lecun_normal(), (size, self.args.width))
+        bias = self.param("bias", nn.initializers.zeros, (self.args.width,))
+        scale = np.ones(size, np.float32)
+        if self.args.scale_inputs and self.env.input_scale is not None:
+            scale[: len(self.env.input_scale)] = self.env.input_scale
+        x = (observation.values * scale[flags:]) @ kernel[flags:] + bias
+        return x + flags_dot(observation.bits, jnp.asarray(scale), kernel) if flags else x
 
 
 class Head(nn.Module):
@@ -413,7 +422,7 @@ class Agent(nn.Module):
     env: JaxEnv
 
     def setup(self) -> None:
-        self.encoder = Encoder(self.args, self.env.num_flags)
+        self.encoder = Encoder(self.args, self.env)
         self.blocks = [Block(self.args) for _ in range(self.args.num_layers)]
         self.actor, self.critic = Head(self.args, self.env.action_size, 0.01), Head(self.args, 1, 1.0)
         if self.env.action_bounds is not None:
@@ -769,18 +778,33 @@ def start_jax(device: Device, cpu_devices: int, args: Args | None = None) -> Non
             cluster_detection_method="deactivate",
         )  # fmt: skip
     backend = jax.default_backend()
-    require(device in ("auto", backend), f"--device {device} is not available, JAX runs on the {backend}: drop the flag")
+    require(
+        device in ("auto", backend), f"--device {device} is not available, JAX runs on the {backend}: drop the flag"
+    )
 
 
 def make_mesh(args: Args) -> Mesh:
     """The devices that share the environments, equally many from each process."""
     processes = args.num_processes
     # XLA runs an environment's many small operations on one thread, so on a CPU each core is made a device.
-    start_jax(args.device, max((args.num_devices or 1) // processes, min(machine.cores(), 8)), args)
+    cores = min(machine.cores(), 8) if processes == 1 else 1  # hosts may differ in theirs
+    start_jax(args.device, max((args.num_devices or 1) // processes, cores), args)
     present = jax.local_device_count()
     each = (args.num_devices or 0) // processes or largest_divisor(args.minibatch_envs // processes, present)
-    require(each <= present, f"--num-devices {args.num_devices} is more than the {jax.device_count()} present: lower it")
+    require(
+        each <= present, f"--num-devices {args.num_devices} is more than the {jax.device_count()} present: lower it"
+    )
     return Mesh([device for process in range(processes) for device in jax.local_devices(process)[:each]], ("envs",))
+
+
+def place(state: State, mesh: Mesh) -> State:
+    """Spread a whole state, of which every process has a copy, over the devices."""
+
+    def put(spec: PartitionSpec, leaf: Any) -> jax.Array:
+        return jax.make_array_from_callback(leaf.shape, NamedSharding(mesh, spec), np.asarray(leaf).__getitem__)
+
+    specs = (SHARED, SPLIT, SPLIT)
+    return State(*(jax.tree.map(partial(put, spec), part) for spec, part in zip(specs, state, strict=True)))
 
 
 def check_memory(args: Args, shapes: State, mesh: Mesh) -> float:
@@ -823,7 +847,8 @@ def compile_programs(agent: Agent, mesh: Mesh, state: State) -> Programs:
         on_mesh = jax.shard_map(function, mesh=mesh, in_specs=inputs, out_specs=outputs, check_vma=False)
         shardings = jax.tree.map(partial(NamedSharding, mesh), (inputs, outputs))
         jitted = jax.jit(on_mesh, in_shardings=shardings[0], out_shardings=shardings[1], donate_argnums=donate)
-        return jitted.lower(*examples).compile()
+        # By default XLA aborts if a CPU device waits 40 s for another, as it may when the process is suspended.
+        return jitted.lower(*examples).compile({"xla_cpu_collective_call_terminate_timeout_seconds": 10**6})
 
     begin = build(partial(begin_rollout, agent), (SHARED, SPLIT, SPLIT), SPLIT, params, state.actors, state.memory)
     acting = begin.out_info
@@ -884,14 +909,13 @@ def train(args: Args) -> dict[str, Any]:
     initial = jax.jit(partial(initial_state, agent))
     shapes = initial.eval_shape(np.uint32(args.seed))
     memory_needed = check_memory(args, shapes, mesh)
-    placement = jax.tree.map(partial(NamedSharding, mesh), State(SHARED, SPLIT, SPLIT))
 
-    def in_any_process(flag: bool) -> bool:
-        return bool(multihost_utils.process_allgather(flag).any()) if args.num_processes > 1 else flag
+    def gather(number: int) -> list[int]:
+        return multihost_utils.process_allgather(number).tolist() if args.num_processes > 1 else [number]
 
     with Run[State](
-        args, to_tensors, packages=("jax", "jaxlib", "flax", "optax"), policy_prefix="learner/params/",
-        leader=args.process_id == 0, agree=in_any_process,
+        args, to_tensors, args.num_updates, args.steps_per_update, policy_prefix="learner/params/",
+        leader=args.process_id == 0, gather=gather,
     ) as run:  # fmt: skip
         slow = jax.default_backend() == "cpu" and args.total_timesteps >= 10**8
         run.say(
@@ -900,10 +924,9 @@ def train(args: Args) -> dict[str, Any]:
             + ("This budget wants a GPU; --preset cpu is made for a CPU. " if slow else "")
             + "Compiling (minutes for Craftax the first time)..."
         )
-        state = from_tensors(shapes, run.saved) if run.saved else jax.device_get(initial(np.uint32(args.seed)))
-        state = jax.device_put(state, placement)
+        state = place(from_tensors(shapes, run.saved) if run.saved else initial(np.uint32(args.seed)), mesh)
         programs = compile_programs(agent, mesh, state)
-        for update in run.iterations(state, args.num_updates, args.steps_per_update):
+        for update in run.iterations(state):
             state, batch, played = rollout(args, programs, state, run.tick)
             learner, learned = improve(args, programs, state.learner, batch, update, run.tick)
             state = state._replace(learner=learner)

@@ -7,10 +7,11 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
-from importlib.metadata import version
+from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any, Generic, Self, TypeVar
 
@@ -59,9 +60,9 @@ class _Progress:
 class Run(Generic[_State]):
     """One launch of a training run.
 
-        with Run(args, to_tensors, packages=["jax"]) as run:
+        with Run(args, to_tensors, iterations, steps_each) as run:
             state = restore(run.saved) if run.saved else start()
-            for iteration in run.iterations(state, count, steps_each):
+            for iteration in run.iterations(state):
                 state, metrics = improve(state, run.tick)
                 run.record(state, metrics)
         return run.summary
@@ -71,27 +72,28 @@ class Run(Generic[_State]):
     with `policy_prefix` make up best.safetensors. The score is the mean of `score_tag` over the last 100 or more
     episodes, which the metric "charts/episodes" counts.
 
-    In a job of several processes each has a Run, and only the `leader` writes. `agree(x)` says whether x is true in
-    any process, so that all stop at the same place.
+    In a job of several processes each has a Run, and only the `leader` writes. `gather(n)` gives every process's
+    n, by which they check that they hold the same run and stop at the same place.
     """
 
     def __init__(
         self,
         args: RunArgs,
         to_tensors: Callable[[_State], Tensors],
+        count: int,
+        steps_each: int,
         *,
-        packages: Sequence[str] = (),
         policy_prefix: str = "params/",
         score_tag: str = "charts/episodic_return",
         leader: bool = True,
-        agree: Callable[[bool], bool] = bool,
+        gather: Callable[[int], Iterable[int]] = lambda number: [number],
     ) -> None:
         self.args = args
         self.directory = Path(args.run_dir or "runs")
         self.saved: Tensors | None = None
         self.summary: dict[str, Any] = {}
         self._to_tensors, self._policy_prefix, self._score_tag = to_tensors, policy_prefix, score_tag
-        self._packages, self._leader, self._agree = packages, leader, agree
+        self._count, self._steps_each, self._leader, self._gather = count, steps_each, leader, gather
         self._launched = time.monotonic()
         self._progress = _Progress()
         self._saved_iteration: int | None = None
@@ -100,13 +102,22 @@ class Run(Generic[_State]):
         self._cleanup = ExitStack()
 
     def __enter__(self) -> Self:
-        if self.args.track:
-            import_optional("wandb", "--track")
         with ExitStack() as cleanup:
-            if self._leader:
-                self._claim_directory(cleanup)
-            if self.args.resume:
-                self._load()
+            fingerprint = -1
+            try:
+                if self.args.track:
+                    import_optional("wandb", "--track")
+                if self._leader:
+                    self._claim_directory(cleanup)
+                if self.args.resume:
+                    self._load()
+                fingerprint = zlib.crc32(repr((self._fixed_settings(), self._count, self._progress)).encode()) >> 1
+            finally:  # also on a refusal, or the other processes would wait for this one
+                others = set(self._gather(fingerprint))
+            require(-1 not in others, "another process of this job could not start: see its message")
+            require(
+                len(others) == 1, "the processes differ: give all the same flags, and a --run-dir that all can read"
+            )
             self._cleanup = cleanup.pop_all()
         return self
 
@@ -118,19 +129,16 @@ class Run(Generic[_State]):
             raise SystemExit(128 + self._signal)
         return kind is _Stop
 
-    @property
-    def iterations_done(self) -> int:
-        return self._progress.iteration
-
     def say(self, message: str) -> None:
         if self._leader:
-            tqdm.write(message, file=sys.stderr)
+            with suppress(BrokenPipeError):
+                tqdm.write(message, file=sys.stderr)
 
-    def iterations(self, state: _State, count: int, steps_each: int) -> Iterator[int]:
+    def iterations(self, state: _State) -> Iterator[int]:
         """Count the iterations that are left. Compile first: the time until here is reported as start-up."""
-        progress = self._progress
-        require(count >= progress.iteration, f"the run has already made {progress.step} steps: raise the budget")
-        self._state, self._count, self._steps_each, self.saved = state, count, steps_each, None
+        progress, count, steps_each = self._progress, self._count, self._steps_each
+        self._state, self.saved = state, None
+        del state  # or this generator would hold it in memory to the end
         if self._leader:
             self._write_config()
             self._log = MetricsLog(self.directory, progress.step, self.args.to_settings() if self.args.track else None)
@@ -140,7 +148,7 @@ class Run(Generic[_State]):
             total=count * steps_each, initial=progress.step, unit="step", unit_scale=True, smoothing=0, miniters=0,
             mininterval=0.5, disable=not self._leader,
         )  # fmt: skip
-        self._cleanup.callback(self._bar.close)
+        self._cleanup.callback(self._close_bar)
         progress.compile_seconds += time.monotonic() - self._launched
         for iteration in range(progress.iteration, count):
             self._iteration_began = time.monotonic()
@@ -151,8 +159,8 @@ class Run(Generic[_State]):
 
     def tick(self, share: float) -> None:
         """Move the bar to this share of the iteration under way, and leave the loop if asked to."""
-        self._bar.update(self._progress.step + int(share * self._steps_each) - self._bar.n)
-        if self._agree(self._signal is not None or time.monotonic() > self._deadline):
+        self._show(self._progress.step + int(share * self._steps_each))
+        if any(self._gather(int(self._signal is not None or time.monotonic() > self._deadline))):
             raise _Stop
 
     def record(self, state: _State, metrics: Mapping[str, float]) -> None:
@@ -172,12 +180,20 @@ class Run(Generic[_State]):
         if self._score_tag in metrics:
             progress.add_episodes(metrics[self._score_tag], int(metrics.get("charts/episodes", 1)))
             self._bar.set_postfix(score=f"{progress.score:.2f}", refresh=False)
-        self._bar.update(progress.step - self._bar.n)
+        self._show(progress.step)
         if self._leader:
             self._log.write(progress.step, progress.seconds, {**metrics, "charts/SPS": self._steps_each / seconds})
         keep = self.args.keep_every > 0 and progress.iteration % self.args.keep_every == 0
         if keep or progress.iteration % self.args.checkpoint_every == 0:
             self._save(keep)
+
+    def _show(self, step: int) -> None:
+        with suppress(BrokenPipeError):  # Ctrl-C also ends a `| tee`, and the checkpoint must still be written
+            self._bar.update(step - self._bar.n)
+
+    def _close_bar(self) -> None:
+        with suppress(BrokenPipeError):
+            self._bar.close()
 
     def _claim_directory(self, cleanup: ExitStack) -> None:
         require(not self.directory.is_file(), f"{self.directory} is a file: give --run-dir a folder")
@@ -189,9 +205,13 @@ class Run(Generic[_State]):
         try:
             cleanup.enter_context(FileLock(self.directory / ".lock", timeout=0))
         except Timeout:
-            raise UserError(f"{self.directory} is in use by another run: stop it, or choose another --run-dir") from None
+            raise UserError(
+                f"{self.directory} is in use by another run: stop it, or choose another --run-dir"
+            ) from None
         if any((self.directory / name).exists() for name in _OUR_FILES):
-            require(self.args.resume, f"{self.directory} already holds a run: add --resume, or choose another --run-dir")
+            require(
+                self.args.resume, f"{self.directory} already holds a run: add --resume, or choose another --run-dir"
+            )
             known = (self.directory / "config.json").exists()
             require(known, f"{self.directory} has no config.json: restore it, or choose another --run-dir")
         else:
@@ -200,25 +220,35 @@ class Run(Generic[_State]):
     def _load(self) -> None:
         settings = saved_settings(self.directory, self.args.method)
         self._refuse_changes(settings)
-        latest = self.directory / "checkpoints" / "latest.safetensors"
+        latest, best = (self.directory / "checkpoints" / f"{name}.safetensors" for name in ("latest", "best"))
         if latest.exists():
             checkpoint = load_checkpoint(latest, self.args.method)
             self._refuse_changes(checkpoint.settings)
             self.saved, self._progress = checkpoint.tensors, _Progress(**checkpoint.progress)
-            self._saved_iteration = self._progress.iteration
+            self._saved_iteration, steps = self._progress.iteration, self._progress.step
+            require(self._count >= self._saved_iteration, f"the run has already made {steps} steps: raise the budget")
+        elif best.exists():  # either the first save was killed half-way, or starting again would destroy a policy
+            first = load_checkpoint(best, self.args.method).progress["iteration"] <= settings["checkpoint_every"]
+            require(
+                first and not (self.directory / "summary.json").exists(),
+                f"{latest} is missing: restore it or copy a step_* checkpoint there, or choose another --run-dir",
+            )
+
+    def _fixed_settings(self) -> dict[str, Any]:
+        free = self.args.may_change + self.args.per_launch
+        return {name: value for name, value in self.args.to_settings().items() if name not in free}
 
     def _refuse_changes(self, settings: Mapping[str, Any]) -> None:
-        free = self.args.may_change + self.args.per_launch
-        for name, value in self.args.to_settings().items():
+        for name, value in self._fixed_settings().items():
             saved = settings.get(name, value)
             require(
-                name in free or value == saved,
+                value == saved,
                 f"{flag(name)} is {value}, but the run in {self.directory} has {saved}. "
                 "Only the budget and the hardware may change on --resume: drop the flag, or start a new run",
             )
 
     def _write_config(self) -> None:
-        packages = {name: version(name) for name in ("numpy", *self._packages)}
+        packages = dict(sorted((package.name, package.version) for package in distributions() if package.name))
         config = {"format": FORMAT_VERSION, "method": self.args.method, "args": self.args.to_settings()}
         write_json(self.directory / "config.json", {**config, "python": sys.version.split()[0], "packages": packages})
 
@@ -254,7 +284,7 @@ class Run(Generic[_State]):
 
     def _finish(self) -> None:
         progress = self._progress
-        self._bar.close()
+        self._close_bar()
         if self._saved_iteration != progress.iteration:
             self._save()
         self.summary = {

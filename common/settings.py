@@ -41,7 +41,7 @@ Device = Literal["auto", "cpu", "gpu", "tpu"]
 
 
 def require_between(args: object, low: float, high: float, names: str) -> None:
-    """Refuse the first of the fields `names` (space-separated) that is neither None nor a finite number in [low, high]."""
+    """Refuse any of the space-separated fields that is neither None nor a finite number in [low, high]."""
     wanted = f"at least {low}" if high == math.inf else f"between {low} and {high}"
     for name in names.split():
         value = getattr(args, name)
@@ -111,6 +111,11 @@ class RunArgs(metaclass=_FillsDefaults):
     """mirror the metrics to Weights & Biases"""
 
     def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            value = getattr(self, field.name)
+            if field.type in (int, Count) and isinstance(value, float):  # 1e9 from Python
+                require(value.is_integer(), f"{flag(field.name)} must be a whole number, not {value}")
+                object.__setattr__(self, field.name, int(value))
         require_between(self, 0, 2**32 - 1, "seed")
         require_between(self, 0, math.inf, "max_minutes keep_every")
         require_between(self, 1, math.inf, "checkpoint_every")

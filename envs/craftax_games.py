@@ -1,5 +1,6 @@
 """Craftax and Craftax-Classic (Matthews et al. 2024, arXiv:2402.16801), played by the `craftax` package."""
 
+import math
 from collections.abc import Iterable, Iterator
 from importlib import import_module
 from typing import Any, NamedTuple
@@ -13,13 +14,14 @@ from envs.jax_env import JaxEnv, Step
 
 class _Game(NamedTuple):
     package: str
-    num_flags: int  # the map, which comes first in an observation
+    view: tuple[int, int, int]  # rows, columns and flags per tile of the map, with which an observation begins
+    scalars: tuple[int, int]  # then come so many entries of inventory, and so many others
     max_return: float
 
 
 GAMES = {
-    "Craftax-Symbolic-v1": _Game("craftax.craftax", 9 * 11 * 83, 226.0),
-    "Craftax-Classic-Symbolic-v1": _Game("craftax.craftax_classic", 7 * 9 * 21, 22.0),
+    "Craftax-Symbolic-v1": _Game("craftax.craftax", (9, 11, 83), (22, 29), 226.0),
+    "Craftax-Classic-Symbolic-v1": _Game("craftax.craftax_classic", (7, 9, 21), (12, 10), 22.0),
 }
 
 
@@ -42,11 +44,20 @@ def craftax_game(name: str, max_steps: int | None = None) -> JaxEnv:
         reset=lambda key: env.reset_env(key, params),
         step=step,
         num_actions=env.num_actions,
-        num_flags=game.num_flags,
+        num_flags=math.prod(game.view),
+        input_scale=_input_scale(game),
         max_return=game.max_return,
         costly_reset=True,
         draw=lambda states: _draw(game, states),
     )
+
+
+def _input_scale(game: _Game) -> np.ndarray:
+    """One piece of wood is an entry of 0.1 beside some 300 flags of 1. Amplify the inventory and the nearest tiles."""
+    rows, columns, channels = game.view
+    distance = np.abs(np.arange(rows) - rows // 2)[:, None] + np.abs(np.arange(columns) - columns // 2)
+    tiles = 4 / np.where(distance > 0, distance, 3) ** 1.5  # the tile under the player says little
+    return np.concatenate([tiles.repeat(channels), np.repeat([20, 5], game.scalars)]).astype(np.float32)
 
 
 def _draw(game: _Game, states: Iterable[Any]) -> Iterator[np.ndarray]:

@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from common.errors import require
 from envs.packed import Observation, pack, unpack
 
 
@@ -36,6 +37,7 @@ class JaxEnv:
     num_actions: int | None = None  # of a discrete action
     action_bounds: tuple[np.ndarray, np.ndarray] | None = None  # low and high of a continuous one, in its shape
     num_flags: int = 0  # leading entries of the observation that are always 0 or 1
+    input_scale: np.ndarray | None = None  # a hint: by how much to multiply each entry of the flat observation
     max_return: float | None = None
     costly_reset: bool = False
     draw: Callable[[Iterable[Any]], Iterator[np.ndarray]] | None = None  # states -> [height, width, 3] uint8 frames
@@ -153,7 +155,7 @@ def advance(env: JaxEnv, episodes: Episodes, action: jax.Array) -> tuple[Episode
         step = Step(*env.step(key, state, action))
         return Step(
             pack(step.observation, env.num_flags),
-            jax.tree.map(_like, step.state, state),
+            jax.tree.map_with_path(_like_before, step.state, state),
             _like(step.reward, jnp.float32(0)),
             _like(step.terminated, jnp.bool_(False)),
             _like(step.truncated, jnp.bool_(False)),
@@ -191,6 +193,16 @@ def draw_episode(env: JaxEnv, moments: Sequence[Episodes]) -> Iterator[np.ndarra
 def _make_world(env: JaxEnv, key: jax.Array) -> tuple[Observation, Any]:
     observation, state = env.reset(key)
     return pack(observation, env.num_flags), state
+
+
+def _like_before(path: Any, new: Any, old: jax.Array) -> jax.Array:
+    before, after = old.dtype, jnp.asarray(new).dtype
+    require(
+        jnp.issubdtype(before, jnp.floating) or not jnp.issubdtype(after, jnp.floating),
+        f"the environment's state{jax.tree_util.keystr(path)} is {before} after reset and {after} after step: "
+        "make it a float in reset",
+    )
+    return _like(new, old)
 
 
 def _like(value: Any, model: jax.Array) -> jax.Array:

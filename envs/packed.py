@@ -32,43 +32,43 @@ def unpack(observation: Observation, num_flags: int) -> jax.Array:  # [..., F + 
     return jnp.concatenate([flags.astype(jnp.float32), observation.values], axis=-1)
 
 
-def flags_dot(bits: jax.Array, matrix: jax.Array) -> jax.Array:  # [..., ceil(F / 8)], [F + S, D] -> [..., D]
-    """The unpacked flags, padded with zeros, times the matrix."""
+def flags_dot(bits: jax.Array, scale: jax.Array, matrix: jax.Array) -> jax.Array:  # -> [..., D]
+    """(flags * scale) @ matrix, for a constant scale [F + S] and a matrix [F + S, D]; the last S rows meet zeros."""
     if jax.default_backend() != "cpu":  # there a loop of unknown length would wait for the host at every turn
-        return jnp.unpackbits(bits, axis=-1, count=len(matrix)).astype(matrix.dtype) @ matrix
-    return _sparse_dot(bits.reshape(-1, bits.shape[-1]), matrix).reshape(*bits.shape[:-1], -1)
+        return (jnp.unpackbits(bits, axis=-1, count=len(matrix)) * scale) @ matrix
+    return _sparse_dot(bits.reshape(-1, bits.shape[-1]), scale, matrix).reshape(*bits.shape[:-1], -1)
 
 
-def _fold_used_flags(bits: jax.Array, add: Callable[..., jax.Array], total: jax.Array) -> jax.Array:
-    """Call add(total, indices [GROUP], flags [GROUP, B]) for each group of the flags that are set anywhere."""
+def _fold_used_flags(bits: jax.Array, scale: jax.Array, add: Callable[..., jax.Array], total: jax.Array) -> jax.Array:
+    """Call add(total, indices [GROUP], scaled flags [GROUP, B]) for each group of the flags that are ever set."""
     used = jnp.unpackbits(jnp.bitwise_or.reduce(bits, axis=0))
-    order = jnp.nonzero(used, size=len(used) + _GROUP, fill_value=len(used))[0]  # the padding lies out of range
-    by_byte = bits.T
+    order = jnp.nonzero(used, size=len(used) + _GROUP, fill_value=len(used))[0]  # padding reads as zero flags
+    by_byte = jnp.transpose(bits)
 
     def add_group(group: jax.Array, total: jax.Array) -> jax.Array:
         indices = jax.lax.dynamic_slice_in_dim(order, group * _GROUP, _GROUP)
         shifts = (7 - indices % 8).astype(jnp.uint8)
         flags = (by_byte.at[indices // 8].get(mode="fill", fill_value=0) >> shifts[:, None]) & 1
-        return add(total, indices, flags.astype(total.dtype))
+        return add(total, indices, flags * scale.at[indices].get(mode="clip")[:, None])
 
     return jax.lax.fori_loop(0, (used.sum(dtype=jnp.int32) + _GROUP - 1) // _GROUP, add_group, total)
 
 
 @jax.custom_vjp
-def _sparse_dot(bits: jax.Array, matrix: jax.Array) -> jax.Array:
+def _sparse_dot(bits: jax.Array, scale: jax.Array, matrix: jax.Array) -> jax.Array:
     def add(total: jax.Array, indices: jax.Array, flags: jax.Array) -> jax.Array:
         return total + flags.T @ matrix.at[indices].get(mode="clip")
 
-    return _fold_used_flags(bits, add, jnp.zeros((len(bits), matrix.shape[1]), matrix.dtype))
+    return _fold_used_flags(bits, scale, add, jnp.zeros((len(bits), matrix.shape[1]), matrix.dtype))
 
 
-def _sparse_dot_backward(saved: tuple[jax.Array, jax.Array], cotangent: jax.Array) -> tuple[None, jax.Array]:
-    bits, matrix = saved
+def _sparse_dot_backward(saved: tuple[jax.Array, ...], cotangent: jax.Array) -> tuple[None, None, jax.Array]:
+    bits, scale, matrix = saved
 
     def add(total: jax.Array, indices: jax.Array, flags: jax.Array) -> jax.Array:
         return total.at[indices].set(flags @ cotangent, mode="drop")
 
-    return None, _fold_used_flags(bits, add, jnp.zeros_like(matrix))
+    return None, None, _fold_used_flags(bits, scale, add, jnp.zeros_like(matrix))
 
 
-_sparse_dot.defvjp(lambda bits, matrix: (_sparse_dot(bits, matrix), (bits, matrix)), _sparse_dot_backward)
+_sparse_dot.defvjp(lambda *inputs: (_sparse_dot(*inputs), inputs), _sparse_dot_backward)
