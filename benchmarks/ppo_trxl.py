@@ -1,0 +1,102 @@
+"""The figures in docs/ppo_trxl.md. Each prints one JSON object; run them on an idle machine.
+
+python benchmarks/ppo_trxl.py speed --num-envs 64 --updates 4
+python benchmarks/ppo_trxl.py start
+python benchmarks/ppo_trxl.py interrupt
+python benchmarks/ppo_trxl.py memory-chain
+python benchmarks/ppo_trxl.py craftax
+"""
+
+import json
+import os
+import resource
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import tyro
+
+_SCRIPT = [sys.executable, str(Path(__file__).parents[1] / "ppo_trxl_jax.py")]
+
+
+def _train(*flags: object) -> list[dict[str, float]]:
+    with tempfile.TemporaryDirectory() as folder:
+        subprocess.run([*_SCRIPT, "--run-dir", folder, *map(str, flags)], check=True)
+        return [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
+
+
+def _launch_to_first_step(folder: str, *flags: object, **options: Any) -> tuple[subprocess.Popen[bytes], float]:
+    began = time.monotonic()
+    process = subprocess.Popen([*_SCRIPT, "--run-dir", folder, *map(str, flags)], **options)
+    while not Path(folder, "metrics.jsonl").exists():  # it is opened when all is compiled, just before the first step
+        if process.poll() is not None:
+            sys.exit("the run failed")
+        time.sleep(0.05)
+    return process, time.monotonic() - began
+
+
+def speed(num_envs: int = 64, updates: int = 4) -> dict[str, Any]:
+    """Steps per second at the original's settings, and peak memory from the launch to the last checkpoint."""
+    rows = _train("--num-envs", num_envs, "--total-timesteps", num_envs * 128 * updates)
+    peak_bytes = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return {
+        "num_envs": num_envs,
+        "steps_per_second": rows[-1]["step"] / rows[-1]["seconds"],
+        "each_update": [round(row["charts/SPS"]) for row in rows],
+        "peak_gib": peak_bytes / 2**30,
+    }
+
+
+def start(num_envs: int = 1024) -> dict[str, Any]:
+    """Seconds from the launch to the first step, with an empty compilation cache and then with a full one."""
+    seconds = {}
+    with tempfile.TemporaryDirectory() as cache:
+        environment = os.environ | {"JAX_COMPILATION_CACHE_DIR": cache}
+        for name in ("first", "second"):
+            with tempfile.TemporaryDirectory() as folder:
+                process, seconds[name] = _launch_to_first_step(folder, "--num-envs", num_envs, env=environment)
+                process.kill()
+                process.wait()
+    return seconds
+
+
+def interrupt(num_envs: int = 1024, after_seconds: float = 5) -> dict[str, Any]:
+    """Seconds to the first step, and from Ctrl-C in mid-update to the exit, checkpoint included."""
+    with tempfile.TemporaryDirectory() as folder:
+        process, first_step = _launch_to_first_step(folder, "--num-envs", num_envs)
+        time.sleep(after_seconds)
+        pressed = time.monotonic()
+        process.send_signal(signal.SIGINT)
+        return {"first_step": first_step, "status": process.wait(), "seconds_to_exit": time.monotonic() - pressed}
+
+
+def memory_chain(seeds: tuple[int, ...] = (0, 1, 2)) -> dict[str, Any]:
+    """Steps to a return of 0.95 with the cue in reach (window 32) and out of it (window 4)."""
+    results = {}
+    for window in (32, 4):
+        for seed in seeds:
+            rows = _train("--preset", "memory", "--window-mem", window, "--seed", seed)
+            returns = [row["charts/episodic_return"] for row in rows]
+            solved = (row["step"] for row in rows if row["charts/episodic_return"] >= 0.95)
+            results[f"window {window}, seed {seed}"] = {
+                "steps_to_0.95": next(solved, None),
+                "mean_of_last_10_updates": sum(returns[-10:]) / 10,
+            }
+    return results
+
+
+def craftax(seed: int = 0) -> dict[str, Any]:
+    """The cpu preset's score on 200 held-out worlds."""
+    with tempfile.TemporaryDirectory() as folder:
+        subprocess.run([*_SCRIPT, "--preset", "cpu", "--seed", str(seed), "--run-dir", folder], check=True)
+        held_out = json.loads(subprocess.check_output([*_SCRIPT, "eval", "--checkpoint", folder]))
+        return {"training": json.loads(Path(folder, "summary.json").read_text()), "held_out": held_out}
+
+
+if __name__ == "__main__":
+    benchmarks = {each.__name__.replace("_", "-"): each for each in (speed, start, interrupt, memory_chain, craftax)}
+    print(json.dumps(tyro.extras.subcommand_cli_from_dict(benchmarks), indent=2))

@@ -1,0 +1,63 @@
+"""Running a script as its user does, and reading what it leaves."""
+
+import json
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+from numpy.testing import assert_array_equal
+from safetensors.numpy import load_file
+
+ROOT = Path(__file__).parents[1]
+PPO = ROOT / "ppo_trxl_jax.py"
+
+
+def launch(script, *words, **options):
+    command = [sys.executable, script, *map(str, words)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=900, **options)
+
+
+def succeed(script, *words, **options):
+    done = launch(script, *words, **options)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@contextmanager
+def running(script, *words):
+    process = subprocess.Popen([sys.executable, script, *map(str, words)])
+    try:
+        yield process
+    finally:
+        process.kill()
+        process.wait()
+
+
+def rows(run_dir):
+    return [json.loads(line) for line in (run_dir / "metrics.jsonl").read_text().splitlines()]
+
+
+def wait_for_rows(process, run_dir, count):
+    path, deadline = run_dir / "metrics.jsonl", time.monotonic() + 600
+    while not path.exists() or path.read_bytes().count(b"\n") < count:
+        assert process.poll() is None and time.monotonic() < deadline
+        time.sleep(0.005)
+
+
+def latest(run_dir):
+    return load_file(run_dir / "checkpoints" / "latest.safetensors")
+
+
+def assert_same_run(one, other):
+    tensors, other_tensors = latest(one), latest(other)
+    assert tensors.keys() == other_tensors.keys()
+    for name, tensor in tensors.items():
+        assert_array_equal(tensor, other_tensors[name], err_msg=name, strict=True)
+    timeless = {"seconds": 0, "charts/SPS": 0}
+    assert [row | timeless for row in rows(one)] == [row | timeless for row in rows(other)]
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name != ".lock"}

@@ -1,0 +1,66 @@
+"""The real games. Each compilation takes a minute or so, so there are few."""
+
+import json
+from functools import partial
+
+import jax
+import numpy as np
+import pytest
+from launching import PPO, latest, rows, succeed
+from numpy.testing import assert_array_equal
+from PIL import Image
+
+import ppo_trxl_jax as ppo
+from envs.craftax_games import craftax_game
+from envs.packed import pack, unpack
+
+
+def test_training_on_craftax(tmp_path):
+    settings = dict(env_id="Craftax-Symbolic-v1", total_timesteps=4096, scale_inputs=True, checkpoint_every=100)
+    summary = ppo.train(ppo.Args(preset="smoke", run_dir=tmp_path, **settings))
+    ended = [row for row in rows(tmp_path) if row["charts/episodes"]]
+    assert ended and summary["score"] > -0.9  # an episode without any achievement returns -0.9
+    for row in ended:
+        assert sum(tag.startswith("achievements/") for tag in row) == 67
+        assert row["charts/percent_of_max"] == pytest.approx(row["charts/episodic_return"] / 2.26, abs=1e-5)
+    assert max(row["losses/ratio_error"] for row in rows(tmp_path)) < 1e-5
+    assert len({world.tobytes() for world in latest(tmp_path)["actors/episodes/state/map"]}) == 8
+
+
+def test_the_bundled_policy_plays_well_and_is_drawn_without_a_display(tmp_path, monkeypatch):
+    monkeypatch.delenv("DISPLAY", raising=False)
+    result = json.loads(succeed(PPO, "eval", "--episodes", 32, "--video", tmp_path / "play.gif"))
+    assert result["episodes"] == 32 and result["score"] > 8
+    assert Image.open(tmp_path / "play.gif").n_frames > 20
+
+
+def test_real_observations_survive_packing():
+    from craftax.craftax.renderer import render_craftax_symbolic
+
+    env = craftax_game("Craftax-Symbolic-v1")
+    state = jax.device_get(jax.jit(env.reset)(jax.random.PRNGKey(0))[1])
+    beside = state.player_position + np.array([0, 1])
+
+    def crowd(mobs):
+        return mobs.replace(position=np.broadcast_to(beside, mobs.position.shape), mask=np.ones_like(mobs.mask))
+
+    crowded = state.replace(melee_mobs=crowd(state.melee_mobs), passive_mobs=crowd(state.passive_mobs))
+    floors = [state.replace(player_level=np.int32(i), player_position=state.up_ladders[i]) for i in range(1, 9)]
+    observations = np.array([jax.jit(render_craftax_symbolic)(each) for each in (crowded, *floors)])
+    tiles = observations[:, :8217].reshape(-1, 83)
+    assert (tiles[:, 42:82].sum(1) == 2).any() and (tiles.sum(1) == 0).any()  # two creatures on a tile; a dark tile
+    packed = jax.vmap(partial(pack, num_flags=env.num_flags))(observations)
+    assert sum(part[0].nbytes for part in packed) == 1232
+    assert_array_equal(unpack(packed, env.num_flags), observations)
+
+
+def test_classic_packs_whole_trajectories_and_tells_a_time_limit_from_a_death():
+    env = craftax_game("Craftax-Classic-Symbolic-v1", max_steps=60)
+    state, step = jax.jit(env.reset)(jax.random.PRNGKey(0))[1], jax.jit(env.step)
+    for time, action in enumerate(np.random.default_rng(0).integers(env.num_actions, size=60)):
+        before, outcome = state, step(jax.random.PRNGKey(time), state, action)
+        state = outcome.state
+        assert_array_equal(unpack(pack(outcome.observation, env.num_flags), env.num_flags), outcome.observation)
+        assert (outcome.terminated, outcome.truncated) == (False, time == 59)
+    dead = step(jax.random.PRNGKey(0), before.replace(player_health=before.player_health - 100), action)
+    assert (dead.terminated, dead.truncated, len(dead.stats)) == (True, False, 22)

@@ -1,0 +1,150 @@
+"""The script from outside: its run folder, its guarantees, several processes, evaluation and wrong input."""
+
+import json
+import shutil
+import signal
+import socket
+import sys
+
+import numpy as np
+import pytest
+from launching import PPO, ROOT, assert_same_run, contents, latest, launch, rows, running, succeed, wait_for_rows
+from PIL import Image
+
+import ppo_trxl_jax as ppo
+
+RUN = ("--preset", "smoke", "--total-timesteps", "1.92e4", "--checkpoint-every", 7)  # 150 updates
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    run_dir = tmp_path_factory.mktemp("runs") / "run é 1"
+    succeed(PPO, *RUN, "--run-dir", run_dir)
+    return run_dir
+
+
+def test_the_run_folder(unbroken):
+    summary = json.loads((unbroken / "summary.json").read_text())
+    assert summary.keys() == {"steps", "seconds", "compile_seconds", "steps_per_second", "score"}
+    assert summary["steps"] == 19200 and summary["score"] > 0.9
+    assert [row["step"] for row in rows(unbroken)] == list(range(128, 19201, 128))
+    losses = "policy_loss value_loss entropy approx_kl clipfrac explained_variance ratio_error grad_norm"
+    assert {"charts/percent_of_max", "charts/SPS", *(f"losses/{name}" for name in losses.split())} < {
+        *rows(unbroken)[0]
+    }
+    assert Image.open(unbroken / "curve.png").width > 500
+
+
+def test_same_seed_same_run_however_it_is_interrupted(unbroken, tmp_path):
+    for stop, after_rows in [(signal.SIGKILL, 3), (signal.SIGKILL, 28), (signal.SIGINT, 52), (signal.SIGTERM, 80)]:
+        with running(PPO, *RUN, "--run-dir", tmp_path, "--resume") as process:
+            wait_for_rows(process, tmp_path, after_rows)
+            process.send_signal(stop)
+            assert process.wait(120) == (-stop if stop == signal.SIGKILL else 128 + stop)
+    assert len(rows(tmp_path)) < 150
+    succeed(PPO, "--run-dir", tmp_path, "--resume")
+    assert_same_run(unbroken, tmp_path)
+
+
+def test_a_copy_of_the_script_trains_and_another_seed_differs(unbroken, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    succeed(shutil.copy(PPO, tmp_path / "my_idea.py"), *RUN, "--seed", 1, cwd=tmp_path)
+    (run_dir,) = (tmp_path / "runs").iterdir()
+    for name in ("learner/params/encoder/kernel", "actors/episodes/seed"):
+        assert not np.array_equal(latest(run_dir)[name], latest(unbroken)[name])
+
+
+def test_two_processes_take_the_gradients_of_one_device(tmp_path):
+    """With a learning rate of 0 all see the same batches, and Adam's first moment is a weighted sum of gradients."""
+    flags = ("--preset", "smoke", "--learning-rate", 0, "--max-grad-norm", 1e9, "--resume")
+    succeed(PPO, *flags, "--num-devices", 1, "--run-dir", tmp_path / "one")
+    for budget in (256, 512):  # the second launch resumes
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            address = f"127.0.0.1:{probe.getsockname()[1]}"
+        job = (*flags, "--num-devices", 2, "--num-processes", 2, "--coordinator", address, "--total-timesteps", budget)
+        with running(PPO, *job, "--run-dir", tmp_path / "two", "--process-id", 1) as follower:
+            succeed(PPO, *job, "--run-dir", tmp_path / "two", "--process-id", 0)
+            assert follower.wait(120) == 0
+    one, two = latest(tmp_path / "one"), latest(tmp_path / "two")
+    assert np.abs(one["learner/optimizer/1/mu/encoder/kernel"]).max() > 1e-3
+    for name, tensor in one.items():
+        np.testing.assert_allclose(two[name], tensor, rtol=1e-4, atol=1e-6, err_msg=name)
+    assert [row["step"] for row in rows(tmp_path / "two")] == [128, 256, 384, 512]
+
+
+def test_eval_prints_one_json_object_and_draws_the_episode(unbroken, tmp_path):
+    result = json.loads(succeed(PPO, "eval", "--checkpoint", unbroken, "--episodes", 70, "--video", tmp_path / "a.gif"))
+    assert result["episodes"] == 70 and result["score"] > 0.9 and result["episodic_length"] == 6
+    assert Image.open(tmp_path / "a.gif").n_frames > 3
+
+
+def test_eval_of_random_play_scores_chance_with_the_binomial_error(unbroken):
+    result = ppo.evaluate(ppo.EvalArgs(checkpoint=unbroken, policy="random", episodes=1000, chain_length=40))
+    assert result["episodic_length"] == 41 and abs(result["score"]) < 0.1
+    assert result["score_sem"] == pytest.approx(((1 - result["score"] ** 2) / 999) ** 0.5)
+
+
+def refusal(monkeypatch, capsys, *words):
+    monkeypatch.setattr(sys, "argv", ["ppo_trxl_jax.py", *map(str, words)])
+    monkeypatch.setattr(ppo, "compile_programs", lambda *_: pytest.fail("it went on to compile"))
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    with pytest.raises(SystemExit) as stopped:
+        ppo.main()
+    assert stopped.value.code == 2
+    return capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("words", "named"),
+    [
+        ("--num-envs 9", "--num-minibatches"),
+        ("--num-steps 12", "--window-grad"),
+        ("--num-heads 3", "--num-heads"),
+        ("--width 15 --num-heads 1", "even"),
+        ("--num-devices 3", "--num-devices"),
+        ("--num-envs 64 --num-devices 32 --total-timesteps 1e4", "--num-devices"),
+        ("--num-processes 2", "--coordinator"),
+        ("--num-processes 2 --coordinator nowhere", "host:port"),
+        ("--total-timesteps 127", "one update"),
+        ("--total-timesteps 1.5", "whole number"),
+        ("--env-id MemoryChian", "MemoryChain?"),
+        ("--env-id no_such_module:make", "no_such_module"),
+        ("--env-id builtins:dict", "JaxEnv"),
+        ("--activation gelu", "tanh"),
+        ("--gamma nan", "--gamma"),
+        ("--learning-rate inf", "--learning-rate"),
+        ("--window-mem -1", "--window-mem"),
+        ("--seed -1", "--seed"),
+        ("--preset fast", "--preset"),
+        ("--device tpu", "--device"),
+        ("--resume", "--run-dir"),
+        ("--num-envs 1000000 --num-steps 8000 --total-timesteps 1e12", "GiB"),
+    ],
+)
+def test_wrong_flags_are_named_before_anything_is_written(words, named, monkeypatch, capsys, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    assert named in refusal(monkeypatch, capsys, "--preset", "smoke", *words.split())
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_saved_run_is_never_harmed_by_wrong_input(unbroken, monkeypatch, capsys, tmp_path):
+    run_dir = shutil.copytree(unbroken, tmp_path / "moved")
+    resume = ("--run-dir", run_dir, "--resume")
+    before = contents(run_dir)
+    for words, named in [
+        ((*RUN, "--run-dir", run_dir), "--resume"),
+        ((*resume, "--gamma", 0.5), "--gamma"),
+        ((*resume, "--total-timesteps", 256), "budget"),
+        (("eval", "--checkpoint", run_dir, "--env-id", "toy_envs:noise"), "does not fit"),
+        (("eval", "--checkpoint", run_dir / "config.json"), "not a safetensors"),
+        (("eval", "--checkpoint", run_dir, "--video", run_dir / "curve.png"), ".gif"),
+    ]:
+        assert named in refusal(monkeypatch, capsys, *words)
+    assert contents(run_dir) == before
+
+    path = run_dir / "checkpoints" / "latest.safetensors"
+    path.write_bytes(before[path][:-9])
+    done = launch(PPO, *resume)
+    assert done.returncode == 2 and "damaged" in done.stderr and len(done.stderr.splitlines()) <= 2
+    assert contents(run_dir) == before | {path: before[path][:-9]}

@@ -1,0 +1,196 @@
+"""Rollouts, advantages, the loss and the gradient step, each against its definition."""
+
+import dataclasses
+import itertools
+from functools import cache, partial
+
+import jax
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose, assert_array_equal
+from toy_envs import noise
+
+import ppo_trxl_jax as ppo
+from envs.packed import unpack
+
+ARGS = ppo.Args(preset="smoke", window_mem=5, previous_action_reward=True, learning_rate=0.01, total_timesteps=1280)
+ENV = noise()
+
+
+def no_tick(share):
+    pass
+
+
+@cache
+def setup(num_devices):
+    agent = ppo.Agent(dataclasses.replace(ARGS, num_devices=num_devices), ENV)
+    mesh = ppo.make_mesh(agent.args)
+    state = ppo.place(jax.jit(partial(ppo.initial_state, agent))(np.uint32(0)), mesh)
+    return agent, ppo.compile_programs(agent, mesh, state), state
+
+
+def updates(count, num_devices=2, **changes):
+    """Yields the state after, the batch and the metrics of each update."""
+    _, programs, state = setup(num_devices)
+    args = dataclasses.replace(ARGS, **changes)
+    for update in range(count):
+        state, batch, played = ppo.rollout(args, programs, state, no_tick)
+        learner, learned = ppo.improve(args, programs, state.learner, batch, update, no_tick)
+        state = state._replace(learner=learner)
+        yield state, jax.device_get(batch), played | learned
+
+
+def on_devices(function, num_devices, in_specs, out_specs):
+    mesh = ppo.make_mesh(dataclasses.replace(ARGS, num_devices=num_devices))
+    return jax.jit(jax.shard_map(function, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False))
+
+
+def lambda_returns(reward, next_value, ended, gamma, lam):
+    """The weighted mean of n-step returns, in float64, for one environment."""
+    steps = len(reward)
+
+    def n_step(t, n):
+        return sum(gamma**k * float(reward[t + k]) for k in range(n)) + gamma**n * float(next_value[t + n - 1])
+
+    def weighted(t):
+        left = next(n for n in range(1, steps + 1) if ended[t + n - 1] or t + n == steps)
+        shorter = sum((1 - lam) * lam ** (n - 1) * n_step(t, n) for n in range(1, left))
+        return shorter + lam ** (left - 1) * n_step(t, left)
+
+    return np.array([weighted(t) for t in range(steps)])
+
+
+@given(
+    st.lists(st.sampled_from(["on", "on", "dead", "cut"]), min_size=10, max_size=10),
+    st.floats(0, 1),
+    st.floats(0, 1),
+    st.integers(0, 100),
+)
+def test_gae_is_the_weighted_mean_of_n_step_returns(kinds, gamma, lam, seed):
+    kinds = np.array(["dead", "dead", "cut", *kinds])
+    reward, value, next_value = np.random.default_rng(seed).normal(size=(3, len(kinds)))
+    next_value[:-1] = np.where(kinds[:-1] == "on", value[1:], next_value[:-1])
+    next_value[kinds == "dead"] = 0
+    got = jax.jit(ppo.gae)(reward[None], value[None], next_value[None], (kinds != "on")[None], gamma, lam)[0]
+    assert_allclose(got, lambda_returns(reward, next_value, kinds != "on", gamma, lam) - value, atol=1e-5)
+
+
+def test_the_first_minibatch_repeats_the_acting_policy_in_every_update():
+    for update, (_, batch, metrics) in enumerate(updates(5)):
+        assert metrics["losses/ratio_error"] < 1e-5
+        assert metrics["losses/approx_kl"] > 1e-5  # the weights do move
+        assert update == 0 or batch.age[:, 0].max() > 0  # and episodes cross from one rollout to the next
+
+
+def test_the_bootstrap_is_the_first_value_of_the_next_rollout():
+    batches, ages = [batch for _, batch, _ in updates(8, learning_rate=0.0)], []
+    for this, following in itertools.pairwise(batches):
+        going_on = following.age[:, 0] > 0
+        bootstrap = (this.target[:, -1] - (this.action[:, -1] - 1)) / ARGS.gamma
+        assert_allclose(bootstrap[going_on], following.value[going_on, 0], atol=1e-5)
+        ages += following.age[going_on, 0].tolist()
+    assert min(ages) < ARGS.window_mem < max(ages)
+
+
+def test_a_time_limit_bootstraps_with_the_old_episodes_memory_and_a_death_does_not():
+    """The twin environment has no limit, so its values on step 13 are the ones to bootstrap from."""
+    agent, _, state = setup(1)
+    twin = dataclasses.replace(ENV, step=lambda *inputs: ENV.step(*inputs)._replace(truncated=False))
+
+    def play(agent):
+        acting = ppo.begin_rollout(agent, state.learner.params, state.actors, state.memory)
+        return ppo.collect(agent, 16, state.learner.params, acting, 0)[1]
+
+    limited, unlimited = (jax.device_get(jax.jit(partial(play, a))()) for a in (agent, ppo.Agent(agent.args, twin)))
+    cut = unlimited.age[:, 13] == 13
+    assert cut.any() and limited.ended[cut, 12].all() and limited.ended[~cut].any()
+    assert_allclose(limited.final_value[cut, 12], unlimited.value[cut, 13], atol=1e-6)
+    assert not limited.final_value[limited.age != 12].any()
+
+    batch = next(updates(1, num_devices=1))[1]
+    next_value = np.where(limited.ended, limited.final_value, np.roll(limited.value, -1, axis=1))
+    for env in np.flatnonzero(cut):
+        parts = (x[env, :13] for x in (limited.reward, next_value, limited.ended))
+        assert_allclose(batch.target[env, :13], lambda_returns(*parts, ARGS.gamma, ARGS.gae_lambda), atol=1e-5)
+
+
+def test_the_previous_action_and_reward_are_inputs_within_an_episode_only():
+    batch = next(updates(1))[1]
+    previous = np.concatenate([np.eye(3)[batch.action], batch.action[..., None] - 1.0], axis=-1)[:, :-1]
+    assert (batch.age[:, 1:] == 0).any()
+    assert_array_equal(unpack(batch.observation, 11)[:, 1:, 12:], previous * (batch.age[:, 1:, None] > 0))
+
+
+def test_the_loss_follows_its_formula_on_both_sides_of_each_clip():
+    agent, rng = setup(1)[0], np.random.default_rng(0)
+    state, batch, _ = next(updates(1, num_devices=1))
+    jitter = {name: getattr(batch, name) + rng.normal(0, 0.3, batch.age.shape) for name in ("log_prob", "value")}
+    batch, params = batch._replace(**jitter), state.learner.params
+    policy, values = jax.device_get(jax.jit(agent.apply)({"params": params}, *batch[:1], batch.stored, batch.age))
+    terms, clipped = [], []
+    for at in np.ndindex(batch.age.shape):
+        probs, advantage = np.exp(policy.log_probs[at]), batch.advantage[at]
+        ratio = probs[batch.action[at]] / np.exp(batch.log_prob[at])
+        gain = advantage * (min(ratio, 1.2) if advantage > 0 else max(ratio, 0.8))
+        near_old = min(max(values[at], batch.value[at] - 0.2), batch.value[at] + 0.2)
+        error = max(abs(values[at] - batch.target[at]), abs(near_old - batch.target[at]))
+        terms.append(-gain + 0.5 * error**2 / 2 + 0.3 * probs @ np.log(probs))
+        clipped.append(not 0.8 <= ratio <= 1.2)
+    loss, metrics = jax.jit(ppo.ppo_loss, static_argnums=1)(params, agent, batch, 0.3)
+    assert 0.2 < np.mean(clipped) < 0.8
+    assert_allclose([loss, metrics["clipfrac"]], [np.mean(terms), np.mean(clipped)], rtol=1e-5)
+
+
+@pytest.mark.parametrize(("num_devices", "chunk_steps"), [(1, 16), (2, 32), (2, 1024)])
+def test_chunks_and_devices_give_the_gradient_of_the_whole_minibatch(num_devices, chunk_steps):
+    agent = ppo.Agent(dataclasses.replace(ARGS, chunk_steps=chunk_steps), ENV)
+    state, batch, _ = list(updates(2))[-1]
+    params, envs = jax.device_get(state.learner.params), np.arange(8 // num_devices)
+    normalised = batch._replace(advantage=(batch.advantage - batch.advantage.mean()) / (batch.advantage.std() + 1e-8))
+    expected = jax.jit(jax.grad(ppo.ppo_loss, has_aux=True), static_argnums=1)(params, agent, normalised, 0.1)[0]
+
+    def gradient(params, batch):
+        return ppo.minibatch_gradient(agent, params, batch, envs, 0.1)[0]
+
+    got = on_devices(gradient, num_devices, (ppo.SHARED, ppo.SPLIT), ppo.SHARED)(params, batch)
+    jax.tree.map(partial(assert_allclose, atol=2e-6, rtol=1e-4), got, expected)
+
+
+def test_two_devices_play_and_learn_as_one_does():
+    (one, one_batch, one_metrics), (two, two_batch, two_metrics) = (list(updates(2, n))[-1] for n in (1, 2))
+    assert_array_equal(one_batch.action, two_batch.action)
+    assert not np.array_equal(two_batch.observation.bits[:4], two_batch.observation.bits[4:])
+    assert two_metrics == pytest.approx(one_metrics, abs=1e-4)
+    for single, leaf in zip(*(jax.tree.leaves(state.learner.params) for state in (one, two)), strict=True):
+        assert_array_equal(*(shard.data for shard in leaf.addressable_shards))
+        assert_allclose(leaf, single, atol=1e-3)  # a tenth of one Adam step, of which there were eight
+
+
+def test_each_epoch_deals_every_environment_once_and_anew():
+    args = dataclasses.replace(ARGS, num_envs=24, num_minibatches=4)
+    deal = on_devices(partial(ppo.deal_minibatch, args), 1, ppo.SHARED, ppo.SPLIT)
+    epochs = [np.array([deal(jax.random.PRNGKey(epoch), k) for k in range(4)]) for epoch in range(2)]
+    assert all(sorted(epoch.ravel()) == list(range(24)) for epoch in epochs)
+    assert {tuple(hand) for hand in epochs[0]} != {tuple(hand) for hand in epochs[1]}
+
+
+def test_schedules():
+    args = dataclasses.replace(ARGS, ent_coef=0.1)  # ten updates
+    assert [ppo.schedules(args, update) for update in (0, 9)] == [(0.01, 0.1), (pytest.approx(0.001), 0.1)]
+    args = dataclasses.replace(args, final_learning_rate=0.002, final_ent_coef=0.0)
+    assert ppo.schedules(args, 5) == pytest.approx((0.006, 0.05))
+    assert ppo.schedules(dataclasses.replace(args, anneal_lr=False), 5)[0] == 0.01
+
+
+def test_a_kl_above_the_target_skips_the_remaining_epochs():
+    steps = [next(updates(1, target_kl=target))[2]["charts/gradient_steps"] for target in (1e-12, 10.0)]
+    assert steps == [2, 4]
+
+
+def test_an_update_leaves_the_state_before_it_intact():
+    """That state is what Ctrl-C saves, although the programs work in place."""
+    before = {name: tensor.copy() for name, tensor in ppo.to_tensors(setup(2)[2]).items()}
+    next(updates(1))
+    jax.tree.map(assert_array_equal, dict(ppo.to_tensors(setup(2)[2])), before)

@@ -1,0 +1,56 @@
+"""Small environments with known answers, which also stand for a user's own module."""
+
+from types import SimpleNamespace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from envs.jax_env import JaxEnv, Step
+
+
+def noise():
+    """Random observations, 11 flags and then the time. Episodes die at random, or meet a time limit at 13 steps."""
+
+    def observe(key, time):
+        return jnp.append(jax.random.bernoulli(key, 0.3, (11,)), time / 10)
+
+    def step(key, time, action):
+        see, die = jax.random.split(key)
+        return Step(observe(see, time + 1), time + 1, action - 1.0, jax.random.bernoulli(die, 0.08), time + 1 == 13)
+
+    return JaxEnv(lambda key: (observe(key, 0), jnp.int32(0)), step, num_actions=3, num_flags=11)
+
+
+def treadmill():
+    """Pays 1 for ever, but a time limit cuts it off every 4 steps. So every state is worth 1 / (1 - gamma)."""
+
+    def step(key, time, action):
+        return Step(jnp.ones(1), time + 1, 1.0, False, time + 1 == 4)
+
+    return JaxEnv(lambda key: (jnp.ones(1), jnp.int32(0)), step, num_actions=2)
+
+
+def poisoned():
+    """Its 41st reward is NaN."""
+
+    def step(key, time, action):
+        return Step(jnp.ones(1), time + 1, jnp.where(time == 40, jnp.nan, 0.0), False, False)
+
+    return JaxEnv(lambda key: (jnp.ones(1), jnp.int32(0)), step, num_actions=2)
+
+
+class Aim:
+    """In the five-value style: one step, to repeat the two numbers seen. Actions of 0 earn -2/3 on average."""
+
+    default_params = None
+
+    def reset(self, key, params):
+        target = jax.random.uniform(key, (2,), minval=-1, maxval=1)
+        return {"target": target}, target
+
+    def step(self, key, target, action, params):
+        return {"target": target}, target, -jnp.square(action - target).sum(), True, {}
+
+    def action_space(self, params):
+        return SimpleNamespace(low=-1.0, high=np.ones(2), shape=(2,))
