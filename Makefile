@@ -8,14 +8,14 @@ run: .venv/requirements.installed
 	$(BIN)/python ppo_trxl_jax.py --preset cpu --max-minutes 12
 
 test: .venv/requirements-dev.installed
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest -n 2 --dist loadfile
 
 lint: .venv/requirements-dev.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-.venv/%.installed: %.txt requirements.txt
+.venv/%.installed: %.txt $(wildcard requirements*.txt)
 	@$(PYTHON) -c 'import sys; sys.exit("PlainRL needs Python 3.11 or later: make PYTHON=python3.11 ..." if sys.version_info < (3, 11) else 0)'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --only-binary :all: -r $<

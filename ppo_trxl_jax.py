@@ -35,9 +35,10 @@ from common import machine
 from common.checkpoint import Tensors, load_checkpoint
 from common.cli import run_command
 from common.errors import require
-from common.pictures import check_gif_path, save_gif
+from common.files import check_output_path
+from common.pictures import save_gif
 from common.run import Run
-from common.settings import Count, Device, RunArgs, require_between, require_multiple
+from common.settings import Count, Device, RunArgs, require_between, require_choices, require_multiple
 from envs.jax_catalog import make_env
 from envs.jax_env import Episodes, JaxEnv, Report, advance, draw_episode, restart, unstarted
 from envs.packed import Observation, flags_dot
@@ -170,7 +171,6 @@ class Args(RunArgs):
         require_multiple(self, "num_steps", "window_grad")
         require_multiple(self, "qkv_width" if self.qkv_width else "width", "num_heads")
         require(self.width % 2 == 0, f"--width {self.width} must be even, for the sines and cosines of positions")
-        require(self.activation in ("relu", "tanh"), f"unknown --activation {self.activation}: use relu or tanh")
         require(
             self.num_updates >= 1,
             f"--total-timesteps {self.total_timesteps} is less than one update: raise it to {self.steps_per_update}, "
@@ -226,7 +226,7 @@ class EvalArgs:
         require_between(self, 1, 10**7, "episodes chain_length")
         require_between(self, 1, math.inf, "max_episode_steps")
         require_between(self, 0, 2**32 - 1, "seed")
-        require(self.policy in ("trained", "greedy", "random"), "--policy must be trained, greedy or random")
+        require_choices(self)
 
 
 # ---------------------------------------------------------------------------------------------------------- model
@@ -574,7 +574,8 @@ def finish_rollout(
     """The batch, the memory for the next rollout, and for the log the ended episodes and the explained variance."""
     args, network, (actors, rings) = agent.args, agent.bind({"params": params}), acting
     steps = jax.tree.map(lambda *parts: jnp.concatenate(parts, axis=1), *stretches)
-    last_value = network.step(actors.inputs(), rings, network.positions(), args.num_steps, actors.episodes.age)[1]
+    end = jnp.int32(args.num_steps)
+    last_value = network.step(actors.inputs(), rings, network.positions(), end, actors.episodes.age)[1]
     next_value = jnp.where(steps.ended, steps.final_value, jnp.hstack([steps.value[:, 1:], last_value[:, None]]))
     advantage = gae(steps.reward, steps.value, next_value, steps.ended, args.gamma, args.gae_lambda)
     target = advantage + steps.value
@@ -763,7 +764,7 @@ def tensor_name(path: Any) -> str:
 
 def start_jax(device: Device, cpu_devices: int, args: Args | None = None) -> None:
     """Settings that must precede JAX's first computation. A caller who has already computed keeps their own."""
-    if jax.config.jax_compilation_cache_dir is None:
+    if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(machine.cache_dir("jax")))
         jax.config.update("jax_compilation_cache_max_size", 2**31)
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
@@ -848,7 +849,8 @@ def compile_programs(agent: Agent, mesh: Mesh, state: State) -> Programs:
         shardings = jax.tree.map(partial(NamedSharding, mesh), (inputs, outputs))
         jitted = jax.jit(on_mesh, in_shardings=shardings[0], out_shardings=shardings[1], donate_argnums=donate)
         # By default XLA aborts if a CPU device waits 40 s for another, as it may when the process is suspended.
-        return jitted.lower(*examples).compile({"xla_cpu_collective_call_terminate_timeout_seconds": 10**6})
+        options: dict[str, Any] = {"xla_cpu_collective_call_terminate_timeout_seconds": 10**6}
+        return jitted.lower(*examples).compile(options)
 
     begin = build(partial(begin_rollout, agent), (SHARED, SPLIT, SPLIT), SPLIT, params, state.actors, state.memory)
     acting = begin.out_info
@@ -954,7 +956,7 @@ def load_agent(args: EvalArgs) -> tuple[Agent, Params]:
 def evaluate(args: EvalArgs) -> dict[str, Any]:
     """Episode n is the (n // 32)th of environment n % 32. Each is played out, so short ones are not favoured."""
     if args.video is not None:
-        check_gif_path(Path(args.video))
+        check_output_path(Path(args.video), "--video", ".gif")
     start_jax(args.device, min(machine.cores(), 8))
     agent, params = load_agent(args)
     choices: dict[str, Choose] = {

@@ -6,6 +6,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from common.errors import require
+
+
+def check_output_path(path: Path, flag: str, *suffixes: str) -> None:
+    """Refuse a file that could not be written, before the work of making it."""
+    require(
+        path.suffix.lower() in suffixes and not path.is_dir(), f"{flag} {path} must name a {' or '.join(suffixes)} file"
+    )
+    require(path.parent.is_dir(), f"{flag} {path}: create the folder {path.parent} first")
+
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:

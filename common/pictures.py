@@ -5,7 +5,6 @@ from pathlib import Path
 
 import numpy as np
 
-from common.errors import require
 from common.files import replacing
 from common.metrics import read_metrics
 
@@ -26,12 +25,6 @@ def save_curve(run_dir: Path, tag: str, title: str) -> None:
     axes.grid(alpha=0.3)
     with replacing(run_dir / "curve.png") as scratch:
         figure.savefig(scratch, dpi=110)
-
-
-def check_gif_path(path: Path) -> None:
-    """Refuse a --video that could not be written, before the work of making it."""
-    require(path.suffix.lower() == ".gif" and not path.is_dir(), f"--video {path} must name a .gif file")
-    require(path.parent.is_dir(), f"--video {path}: create the folder {path.parent} first")
 
 
 def save_gif(path: Path, frames: Iterable[np.ndarray], frames_per_second: float = 10) -> None:

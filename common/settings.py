@@ -7,7 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from decimal import Decimal, InvalidOperation
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, Self
+from types import NoneType
+from typing import Annotated, Any, ClassVar, Literal, Self, get_args, get_origin
 
 import tyro
 
@@ -47,6 +48,15 @@ def require_between(args: object, low: float, high: float, names: str) -> None:
         value = getattr(args, name)
         fits = value is None or (low <= value <= high and abs(value) != math.inf)
         require(fits, f"{flag(name)} must be {wanted}, not {value}")
+
+
+def require_choices(args: Any) -> None:
+    """Hold a caller in Python to each Literal field's values, as the command line does."""
+    for field in dataclasses.fields(args):
+        kinds, value = (field.type, *get_args(field.type)), getattr(args, field.name)
+        choices = [choice for kind in kinds if get_origin(kind) is Literal for choice in get_args(kind)]
+        known = not choices or value in choices or (value is None and NoneType in kinds)
+        require(known, f"unknown {flag(field.name)} {value}: choose from {', '.join(map(str, choices))}")
 
 
 def require_multiple(args: object, whole: str, part: str) -> None:
@@ -116,6 +126,11 @@ class RunArgs(metaclass=_FillsDefaults):
             if field.type in (int, Count) and isinstance(value, float):  # 1e9 from Python
                 require(value.is_integer(), f"{flag(field.name)} must be a whole number, not {value}")
                 object.__setattr__(self, field.name, int(value))
+            elif isinstance(value, list):  # from JSON
+                object.__setattr__(self, field.name, tuple(value))
+            elif isinstance(value, str) and Path in get_args(field.type):
+                object.__setattr__(self, field.name, Path(value))
+        require_choices(self)
         require_between(self, 0, 2**32 - 1, "seed")
         require_between(self, 0, math.inf, "max_minutes keep_every")
         require_between(self, 1, math.inf, "checkpoint_every")

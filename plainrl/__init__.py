@@ -17,8 +17,16 @@ def load(script: str) -> ModuleType:
 
 
 def ppo_trxl_jax() -> None:
+    _run("ppo_trxl_jax.py")
+
+
+def pct_acktr() -> None:
+    _run("pct_acktr.py")
+
+
+def _run(script: str) -> None:
     _put_home_first()
-    runpy.run_path(str(_HOME / "ppo_trxl_jax.py"), run_name="__main__")
+    runpy.run_path(str(_HOME / script), run_name="__main__")
 
 
 def _put_home_first() -> None:

@@ -11,7 +11,7 @@ from numpy.testing import assert_array_equal
 from safetensors.numpy import load_file
 
 ROOT = Path(__file__).parents[1]
-PPO = ROOT / "ppo_trxl_jax.py"
+PPO, PCT = ROOT / "ppo_trxl_jax.py", ROOT / "pct_acktr.py"
 
 
 def launch(script, *words, **options):

@@ -1,0 +1,189 @@
+"""Streams of boxes played into bins: endlessly for training, and once through for a score."""
+
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from common.errors import require
+from envs.packing.simulator import Bins, Leaves, Nodes, Offers, Rules
+from envs.packing.streams import Source, Stream
+
+REWARD_SCALE = 10.0  # the return of a full bin
+
+
+class Choice(NamedTuple):
+    placements: np.ndarray  # [N, 6]
+    merit: np.ndarray  # [N] -inf where the box has no place; of several boxes, the one with the most goes first
+
+
+Chooser = Callable[[Bins, Offers, Sequence[Stream]], Choice]  # the streams are the bins', and tell what types occur
+
+
+def _no_offers(count: int) -> Offers:
+    return Offers(np.arange(count), np.ones((count, 3), np.int64), np.ones(count), *np.zeros((2, count), np.int64))
+
+
+class Episodes:
+    """B bins that start again by themselves. An episode ends with the placement after which a box has no leaf."""
+
+    def __init__(
+        self, count: int, rules: Rules, source: Source, seed: int, saved: Mapping[str, np.ndarray] | None = None
+    ) -> None:
+        self.bins, self._source, self._seed = Bins(count, rules, saved), source, seed
+        self._number = np.zeros(count, np.int64) if saved is None else np.array(saved["number"])
+        self._coming = Offers(*(np.zeros((count, 0, *column.shape[1:]), column.dtype) for column in _no_offers(count)))
+        self._length = np.zeros(count, np.int64)
+        for index in range(count):
+            self._draw(index, reset=saved is None)
+        self.offers, self.leaves = self._look(np.arange(count))
+        self._restart(self.leaves.counts == 0)
+
+    def tensors(self) -> dict[str, np.ndarray]:
+        """All that `saved` needs: the boxes to come follow from the seed and the episodes' numbers."""
+        return {**self.bins.contents._asdict(), "number": self._number}
+
+    def nodes(self) -> Nodes:
+        return self.bins.nodes(self.offers, self.leaves)
+
+    def step(self, action: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Take a leaf [B] in each bin. Returns reward [B], ended [B], and (utilisation, boxes) of each ended one."""
+        everyone, before = self.offers.bin, self.bins.utilisation
+        self.bins.place(self.offers, self.leaves.placements[everyone, action])
+        self.offers, self.leaves = self._look(everyone)
+        after, ended = self.bins.utilisation, self.leaves.counts == 0
+        results = np.column_stack([after[ended], self.bins.num_boxes[ended]])
+        self._restart(ended)
+        return REWARD_SCALE * (after - before), ended, results
+
+    def _draw(self, index: int, reset: bool) -> None:
+        rng = np.random.default_rng([self._seed, 0, index, self._number[index]])
+        stream = self._source(rng)
+        length = self._length[index] = len(stream.sizes)
+        if length >= self._coming.bin.shape[1]:
+            self._coming = Offers(*(_widen(x, 2 * length) for x in self._coming))
+        columns = index, stream.sizes, stream.density, stream.turns, rng.integers(2**62) + np.arange(length)
+        for table, column in zip(self._coming, columns, strict=True):
+            table[index, :length] = column
+        self._coming.bin[index, length], self._coming.turns[index, length] = index, 0  # the end: a box that fits no way
+        if reset:
+            self.bins.reset(index, stream.bin_size, stream.min_side)
+
+    def _look(self, indices: np.ndarray) -> tuple[Offers, Leaves]:
+        position = self.bins.num_boxes[indices]
+        offers = Offers(*(table[indices, position] for table in self._coming))
+        return offers, self.bins.leaves(offers)
+
+    def _restart(self, ended: np.ndarray) -> None:
+        indices = np.flatnonzero(ended)
+        for _ in range(100):
+            if not len(indices):
+                return
+            self._number[indices] += 1
+            for index in indices.tolist():
+                self._draw(index, reset=True)
+            offers, leaves = self._look(indices)
+            for whole, part in zip((*self.offers, *self.leaves), (*offers, *leaves), strict=True):
+                whole[indices] = part
+            indices = indices[leaves.counts == 0]
+        require(False, "the boxes do not fit an empty bin: enlarge --bin")
+
+
+def _widen(table: np.ndarray, width: int) -> np.ndarray:
+    return np.pad(table, [(0, 0), (0, width - table.shape[1]), (0, 0)][: table.ndim])
+
+
+class Packed(NamedTuple):
+    """What became of a stream's boxes, in placing order."""
+
+    item: np.ndarray  # [n] positions in the stream
+    bin: np.ndarray  # [n] from 0
+    placements: np.ndarray  # [n, 6]
+
+    def utilisation(self, bin_size: np.ndarray) -> np.ndarray:
+        """Of each bin that was used, and of at least one."""
+        volumes = np.bincount(self.bin, self.placements[:, 3:].prod(axis=1, dtype=float), minlength=1)
+        return volumes / bin_size.prod(dtype=float)
+
+
+class _Feed:
+    """One stream on its way into bins."""
+
+    def __init__(self, length: int, weights: Sequence[Fraction | int], max_weight: Fraction | int) -> None:
+        self.length, self.weights, self.max_weight = length, weights, max_weight
+        self.waiting: list[int] = []
+        self.rows: list[tuple[int, ...]] = []
+        self.load: Fraction | int = 0
+        self.arrived = self.bin = 0
+
+    def candidates(self, lookahead: int) -> list[int]:
+        """The waiting boxes that the bin can still bear."""
+        while len(self.waiting) < lookahead and self.arrived < self.length:
+            self.waiting.append(self.arrived)
+            self.arrived += 1
+        return [item for item in self.waiting if self.load + self.weights[item] <= self.max_weight]
+
+    def take(self, item: int, placement: np.ndarray) -> None:
+        self.waiting.remove(item)
+        self.rows.append((item, self.bin, *placement))
+        self.load += self.weights[item]
+
+
+def _keys(stream: Stream, seed: int) -> np.ndarray:
+    """Random draws that do not depend on which other streams are played alongside."""
+    return np.random.default_rng([seed, zlib.crc32(stream.sizes.tobytes())]).integers(2**62, size=len(stream.sizes))
+
+
+def play(
+    streams: Sequence[Stream],
+    rules: Rules,
+    choose: Chooser,
+    *,
+    seed: int = 0,
+    lookahead: int = 1,
+    on_full: str = "stop",
+    loads: Sequence[tuple[Sequence[Fraction | int], Fraction | int]] | None = None,
+    tick: Callable[[int], object] = lambda _: None,
+) -> list[Packed]:
+    """Pack each stream, choosing among its next `lookahead` boxes.
+
+    If none of them fits, `on_full` says whether to "stop", "skip" the oldest, or open a "new-bin". `loads` gives each
+    stream's weights and the most that a bin bears. `tick` is told how many more boxes have been dealt with.
+    """
+    bins = Bins(len(streams), rules)
+    loads = loads or [([0] * len(stream.sizes), 0) for stream in streams]
+    feeds = [_Feed(len(stream.sizes), *load) for stream, load in zip(streams, loads, strict=True)]
+    starts = np.cumsum([0, *(feed.length for feed in feeds)])
+    sizes, density, turns = (np.concatenate([getattr(s, name) for s in streams]) for name in Stream._fields[1:4])
+    owner = np.arange(len(streams)).repeat(np.diff(starts))
+    table = Offers(owner, sizes, density, turns, np.concatenate([_keys(stream, seed) for stream in streams]))
+    for index, stream in enumerate(streams):
+        bins.reset(index, stream.bin_size, stream.min_side)
+    active = list(range(len(streams)))
+    while active:
+        shown = [(index, item) for index in active for item in feeds[index].candidates(lookahead)]
+        offers = table.take(np.array([starts[index] + item for index, item in shown], np.int64))
+        choice, best = choose(bins, offers, streams), dict[int, Any]()
+        for row in np.argsort(-choice.merit, kind="stable"):
+            if choice.merit[row] > -np.inf:
+                best.setdefault(shown[row][0], row)
+        rows = np.array([*best.values()], np.int64)
+        bins.place(offers.take(rows), choice.placements[rows])
+        for index in active:
+            feed = feeds[index]
+            left = len(feed.waiting) + feed.length - feed.arrived
+            if index in best:
+                feed.take(shown[best[index]][1], choice.placements[best[index]])
+            elif on_full == "stop":
+                feed.waiting, feed.arrived = [], feed.length
+            elif on_full == "skip" or not bins.num_boxes[index]:
+                del feed.waiting[0]
+            else:
+                feed.bin, feed.load = feed.bin + 1, 0
+                bins.reset(index, streams[index].bin_size, streams[index].min_side)
+            tick(left - (len(feed.waiting) + feed.length - feed.arrived))
+        active = [index for index in active if feeds[index].waiting or feeds[index].arrived < feeds[index].length]
+    tables = (np.array(feed.rows, np.int64).reshape(-1, 8) for feed in feeds)
+    return [Packed(table[:, 0], table[:, 1], table[:, 2:]) for table in tables]

@@ -1,0 +1,159 @@
+"""What `eval` does with a policy: score it on sequences or pack a user's file, beside the heuristics if asked."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+from tqdm import tqdm
+
+from common.errors import require
+from common.files import check_output_path
+from common.pictures import save_gif
+from common.settings import require_between, require_choices
+from envs.packing import drawing
+from envs.packing.episodes import Chooser, Packed, play
+from envs.packing.geometry import UPRIGHT
+from envs.packing.heuristics import HEURISTICS, heuristic
+from envs.packing.orders import Order, number, read_orders
+from envs.packing.plans import Plan, check_plan, make_plans, summarise, write_plans
+from envs.packing.simulator import Rules
+from envs.packing.streams import Stream, setting_turns
+from envs.packing.tasks import Task, check_scheme
+
+_QUICK = ("trained", "grid", "dbl", "hm", "lsah", "onlinebph", "br")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    policy: Literal["trained", "best", "random", "dbl", "hm", "onlinebph", "lsah", "br", "macs", "grid"] | None = None
+    """by default trained; with --items, best, which keeps the best plan of the policy and the quick heuristics"""
+    compare: bool = False
+    """also rank the policy and every heuristic on the same boxes"""
+    lookahead: int = 1
+    """choose among the next so many boxes: the policy by its value function, a heuristic the first that fits"""
+    episodes: int | None = None
+    """sequences to play; by default 500, or all in --sequences"""
+    seed: int = 0
+    """picks the sequences, the same for every policy"""
+    sequences: Path | None = None
+    """play this .npz data set"""
+
+    items: Path | None = None
+    """pack the boxes in this CSV, BED-BPP JSON or OR-Library file"""
+    order: str | None = None
+    """only this order or problem of that file"""
+    bin: tuple[float, float, float] | None = None
+    """length, width and height, in the boxes' unit"""
+    max_weight: float | None = None
+    """the most that a bin bears, in the boxes' unit"""
+    on_full: Literal["new-bin", "stop", "skip"] = "new-bin"
+    """what happens when a box of --items has no place"""
+    plan: Path | None = None
+    """write the plan for --items here: BED-BPP's format for .json, else CSV"""
+    picture: Path | None = None
+    """draw the first 12 bins of --items, or the first sequence, into this PNG"""
+    video: Path | None = None
+    """draw the same, box by box, into this GIF"""
+
+    def __post_init__(self) -> None:
+        require_choices(self)
+        require_between(self, 1, 100_000, "episodes")
+        require_between(self, 1, 100, "lookahead")
+        require_between(self, 0, 2**32 - 1, "seed")
+        require_between(self, 0, math.inf, "max_weight")
+        require(not (self.items and self.sequences), "give either --items or --sequences")
+        for_items = self.plan or self.order or self.max_weight is not None or self.policy == "best"
+        require(self.items or not for_items, "--plan, --order, --max-weight and --policy best need --items, your boxes")
+
+
+def run_job(job: Job, task: Task, rules: Rules, trained: Chooser) -> dict[str, Any]:
+    if job.video:
+        check_output_path(Path(job.video), "--video", ".gif")
+    if job.picture:
+        check_output_path(Path(job.picture), "--picture", ".png")
+    policy = job.policy or ("best" if job.items else "trained")
+    names = ("trained", *HEURISTICS) if job.compare else _QUICK if policy == "best" else (policy,)
+    choosers = {name: trained if name == "trained" else heuristic(name) for name in names}
+    scores, details, loads = (_pack_file if job.items else _play_sequences)(job, task, rules, choosers, policy)
+    if job.picture:
+        drawing.save_picture(Path(job.picture), loads)
+    if job.video:
+        save_gif(Path(job.video), drawing.film(loads), frames_per_second=5)
+    score, error = _mean_and_error(scores[policy])
+    result: dict[str, Any] = {"score": score, "score_sem": error, "episodes": len(scores[policy]), "policy": policy}
+    result |= {"setting": task.setting, "stability": rules.stability, **details}
+    return result | ({"ranking": _ranking(scores, policy)} if job.compare else {})
+
+
+def _mean_and_error(values: np.ndarray) -> tuple[float, float]:
+    return float(values.mean()), float(values.std(ddof=1) / len(values) ** 0.5) if len(values) > 1 else 0.0
+
+
+def _ranking(scores: Mapping[str, np.ndarray], reference: str) -> list[dict[str, Any]]:
+    """Best first. The difference from the reference is taken sequence by sequence, so its error is a paired one."""
+    columns = ("policy", "score", "score_sem", "difference", "difference_sem")
+    rows = [(name, *_mean_and_error(x), *_mean_and_error(x - scores[reference])) for name, x in scores.items()]
+    return [dict(zip(columns, row, strict=True)) for row in sorted(rows, key=lambda row: -row[1])]
+
+
+def utilisations(streams: Sequence[Stream], packings: Sequence[Packed]) -> np.ndarray:
+    """For each stream, the mean over the bins that it took."""
+    return np.array([packed.utilisation(s.bin_size).mean() for s, packed in zip(streams, packings, strict=True)])
+
+
+_Outcome = tuple[dict[str, np.ndarray], dict[str, Any], list[drawing.Load]]
+
+
+def _play_sequences(job: Job, task: Task, rules: Rules, choosers: Mapping[str, Chooser], policy: str) -> _Outcome:
+    streams = task.held_out(job.episodes, job.seed)
+    require(len(streams) >= (job.episodes or 0), f"the data set has only {len(streams)} sequences: lower --episodes")
+    check_scheme(rules.scheme, streams)
+    packings: dict[str, list[Packed]] = {name: [] for name in choosers}
+    with tqdm(total=len(choosers) * len(streams), unit="episode", delay=1) as bar:
+        for name, choose in choosers.items():
+            for batch in (streams[start : start + 250] for start in range(0, len(streams), 250)):
+                packings[name] += play(batch, rules, choose, seed=job.seed, lookahead=job.lookahead)
+                bar.update(len(batch))
+    scores = {name: utilisations(streams, each) for name, each in packings.items()}
+    details = {
+        "variance": float(scores[policy].var()),
+        "boxes": float(np.mean([len(p.item) for p in packings[policy]])),
+    }
+    return scores, details, [(streams[0].bin_size, packings[policy][0].placements)]
+
+
+def _read(job: Job, path: Path) -> list[Order]:
+    orders = read_orders(path, job.bin)
+    chosen = [order for order in orders if job.order in (None, order.name)]
+    require(chosen, f"{path} has no --order {job.order}: it begins with {', '.join(o.name for o in orders[:5])}")
+    return chosen
+
+
+def _pack_file(job: Job, task: Task, rules: Rules, choosers: Mapping[str, Chooser], policy: str) -> _Outcome:
+    items, turns = Path(job.items or ""), setting_turns(task.setting)
+    orders = _read(job, items)
+    if job.plan:
+        path = Path(job.plan)
+        check_output_path(path, "--plan", ".csv", ".json")
+        require(not (path.exists() and path.samefile(items)), f"--plan {path} is the --items file: choose another name")
+        if path.suffix.lower() == ".json":  # which cannot describe a box on its side
+            orders = [order._replace(items=[item._replace(turns=UPRIGHT) for item in order.items]) for order in orders]
+    limit = None if job.max_weight is None else number(job.max_weight, "--max-weight", zero_allowed=True)
+    options = dict(seed=job.seed, lookahead=job.lookahead, on_full=job.on_full)
+    plans = make_plans(orders, rules, choosers, turns, limit, **options)
+    if policy == "best":
+        plans["best"] = [
+            min(rivals, key=Plan.shortfall) for rivals in zip(*map(plans.__getitem__, _QUICK), strict=True)
+        ]
+    for plan in plans[policy]:
+        check_plan(plan, rules, limit)
+    if job.plan:
+        write_plans(Path(job.plan), plans[policy])
+    scores = {name: utilisations([p.stream for p in each], [p.packed for p in each]) for name, each in plans.items()}
+    winners = {"winners": dict(Counter(plan.policy for plan in plans[policy]))} if policy == "best" else {}
+    loads = [(plan.stream.bin_size, packed.placements) for plan in plans[policy] for packed in plan.bins()]
+    return scores, winners | summarise(plans[policy]), loads

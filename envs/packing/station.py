@@ -1,0 +1,83 @@
+"""One bin that is filled box by box, in the user's units."""
+
+from collections.abc import Sequence
+from fractions import Fraction
+from typing import NamedTuple
+
+import numpy as np
+
+from common.errors import require
+from envs.packing.episodes import Chooser
+from envs.packing.geometry import ANY_WAY, UPRIGHT
+from envs.packing.orders import MAX_STEPS, number
+from envs.packing.simulator import Bins, Offers, Rules
+from envs.packing.streams import WEIGHTLESS, Stream
+from envs.packing.tasks import check_scheme
+
+
+class Placement(NamedTuple):
+    """The low corner, and the sides as placed."""
+
+    x: float
+    y: float
+    z: float
+    length: float
+    width: float
+    height: float
+
+
+class Station:
+    """Lengths may have up to `decimals` decimals, and are never rounded."""
+
+    def __init__(self, bin_size: Sequence[float], decimals: int, rules: Rules, choose: Chooser, turns: int) -> None:
+        require(decimals in range(13), f"decimals is {decimals}: make it a whole number from 0 to 12")
+        self._decimals, self._choose, self._turns, self._bins = decimals, choose, turns, Bins(1, rules)
+        no_boxes = np.zeros((0, 3), np.int64)
+        self._stream = Stream(self._whole(bin_size, "the bin"), no_boxes, np.zeros(0), no_boxes[:, 0], 1, no_boxes)
+        check_scheme(rules.scheme, [self._stream])
+        self.reset()
+        self._place(self._stream.bin_size, 1.0, UPRIGHT)  # so that the first real box does not wait for the compiler
+        self.reset()
+
+    def reset(self) -> None:
+        """Begin an empty bin."""
+        self._bins.reset(0, self._stream.bin_size)
+        self._unit_density = 0.0
+        self._weighed: bool | None = None
+
+    @property
+    def utilisation(self) -> float:
+        return float(self._bins.utilisation[0])
+
+    def place(
+        self, size: Sequence[float], weight: float | None = None, upright: bool | None = None
+    ) -> Placement | None:
+        """Decide where the box goes, and count it as put there. None if it has no place.
+
+        Without weights all boxes are equally dense. Without `upright` the setting says whether a box may tip over.
+        """
+        sides, density = self._whole(size, "the box"), 1.0
+        require(self._weighed in (None, weight is not None), "give a weight for every box of a bin, or for none")
+        if weight is not None:
+            density = float(number(weight, "the weight", zero_allowed=True)) / sides.prod(dtype=float)
+            self._unit_density = self._unit_density or 2 * density  # the first box that weighs anything counts as 0.5
+            density = max(density / (self._unit_density or 1), WEIGHTLESS)
+        self._weighed = weight is not None
+        return self._place(sides, density, self._turns if upright is None else UPRIGHT if upright else ANY_WAY)
+
+    def _place(self, sides: np.ndarray, density: float, turns: int) -> Placement | None:
+        key = self._bins.num_boxes.copy()
+        offers = Offers(np.zeros(1, np.int64), np.array([sides]), np.array([density]), np.array([turns]), key)
+        choice = self._choose(self._bins, offers, [self._stream])
+        if choice.merit[0] == -np.inf:
+            return None
+        self._bins.place(offers, choice.placements)
+        return Placement(*(length / 10**self._decimals for length in choice.placements[0].tolist()))
+
+    def _whole(self, size: Sequence[float], what: str) -> np.ndarray:
+        steps = [Fraction(number(side, f"a side of {what}")) * 10**self._decimals for side in size]
+        require(len(steps) == 3, f"{what} needs a length, a width and a height")
+        exact = all(side.denominator == 1 for side in steps)
+        require(exact, f"{what} has a side with more than {self._decimals} decimals: round it, or raise `decimals`")
+        require(max(steps) <= MAX_STEPS, f"{what} has a side of more than 1e15 steps: lower `decimals`")
+        return np.array([int(side) for side in steps])

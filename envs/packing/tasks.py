@@ -1,0 +1,68 @@
+"""Turns the flags that describe a packing task into a source of boxes."""
+
+from fractions import Fraction
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from common.errors import require
+from envs.packing.orders import number, read_orders
+from envs.packing.streams import Source, Stream, cargo, read_sequences, resampled, setting_turns, uniform_boxes
+
+Domain = Literal["discrete", "continuous", "cargo"]
+
+_MAX_FC_CELLS = 10_000
+
+
+class Task(NamedTuple):
+    setting: int = 2
+    domain: Domain = "discrete"
+    bin: tuple[float, ...] | None = None
+    min_side: float | None = None
+    max_side: float | None = None
+    items: Path | None = None
+    sequences: Path | None = None
+
+    def source(self) -> Source:
+        require(not (self.items and self.sequences), "give either --items or --sequences")
+        if self.sequences:
+            streams = read_sequences(Path(self.sequences), self.setting, self.bin)
+            return lambda rng: streams[rng.integers(len(streams))]
+        if self.items:
+            orders = read_orders(Path(self.items), self.bin)
+            sources = [resampled(order.to_stream(setting_turns(self.setting))[0]) for order in orders]
+            return lambda rng: sources[rng.integers(len(sources))](rng)
+        if self.domain == "cargo":
+            sized = self.bin or self.min_side or self.max_side
+            require(not sized, "--domain cargo has its own bins and boxes: drop --bin, --min-side and --max-side")
+            return cargo
+        fine = self.domain == "continuous"
+        room = np.array([self._whole(side, "--bin") for side in self.bin or (1 if fine else 10,) * 3])
+        low = max(1, room.min() // 10) if self.min_side is None else self._whole(self.min_side, "--min-side")
+        high = max(1, room.min() // 2) if self.max_side is None else self._whole(self.max_side, "--max-side")
+        require(low <= high <= room.min(), "--max-side must lie between --min-side and the shortest side of --bin")
+        return uniform_boxes(self.setting, room, int(low), int(high), levels=5 if fine and self.setting != 2 else 0)
+
+    def held_out(self, count: int | None, seed: int) -> list[Stream]:
+        """Streams that training never draws, whatever its seed; or else the first of the data set."""
+        if not self.sequences:
+            source = self.source()
+            return [source(np.random.default_rng([seed, 2, n])) for n in range(count or 500)]
+        return read_sequences(Path(self.sequences), self.setting, self.bin)[:count]
+
+    def _whole(self, length: float, flag: str) -> int:
+        fine = self.domain == "continuous"
+        steps = Fraction(number(length, flag)) * (1000 if fine else 1)
+        cure = "have at most three decimals" if fine else "be whole numbers, or use --domain continuous"
+        require(steps.denominator == 1, f"{flag} has {length}: lengths must {cure}")
+        require(steps <= 10**9, f"{flag} has {length}, which is more than the limit of 1e9 steps: use a larger unit")
+        return int(steps)
+
+
+def check_scheme(scheme: str, streams: list[Stream]) -> None:
+    cells = max(stream.bin_size[:2].prod(dtype=float) for stream in streams)
+    require(
+        scheme != "fc" or cells <= _MAX_FC_CELLS,
+        f"--scheme fc would try {cells:,.0f} positions, and {_MAX_FC_CELLS:,} is the limit: use ems or ev",
+    )
