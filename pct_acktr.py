@@ -63,7 +63,7 @@ class Args(RunArgs):
     setting: Literal[1, 2, 3] = 2
     """1: boxes stay upright and must stand; 2: they turn any way and need not stand; 3: as 1, with varied densities"""
     domain: Domain = "discrete"
-    """sides in whole numbers, in thousandths, or generated cargo of realistic sizes in bins of its own"""
+    """sides in whole numbers or thousandths, or realistic generated cargo with its own bins and orientations"""
     bin: tuple[float, float, float] | None = None
     """length, width and height; by default 10 10 10, or 1 1 1 in the continuous domain"""
     min_side: float | None = None
@@ -109,7 +109,7 @@ class Args(RunArgs):
     checkpoint_every: int = 20
     """iterations between checkpoints; one is also written whenever the run stops"""
     eval_every: int = 100
-    """iterations between greedy evaluations on fixed held-out sequences; 0 for none"""
+    """iterations between greedy evaluations on fixed sequences, held out unless from --sequences; 0 for none"""
     eval_episodes: int = 100
     """sequences in each of those"""
     gamma: float = 1.0
@@ -466,10 +466,10 @@ def update_once(args: Args, state: State, update: int) -> tuple[Rollout, dict[st
     loss, metrics = a2c_loss(args, batch)
     network.zero_grad()
     loss.backward()
-    metrics["grad_norm"] = nn.utils.clip_grad_norm_(network.parameters(), args.max_grad_norm, foreach=True)
-    done = update / (args.num_iterations * args.log_every)
-    nu = optimizer.step(update, 1 + (args.final_step_scale - 1) * done)
-    return batch, {"nu": nu, **{name: value.item() for name, value in metrics.items()}}
+    norm = nn.utils.clip_grad_norm_(network.parameters(), args.max_grad_norm, foreach=True).item()
+    scale = 1 + (args.final_step_scale - 1) * update / (args.num_iterations * args.log_every)
+    nu, norm = (optimizer.step(update, scale), norm) if math.isfinite(norm) else (0.0, 0.0)
+    return batch, {"nu": nu, "skipped": nu == 0, "grad_norm": norm, **{name: x.item() for name, x in metrics.items()}}
 
 
 def iterate(args: Args, state: State, iteration: int) -> dict[str, float]:
@@ -561,7 +561,7 @@ def train(args: Args) -> dict[str, Any]:
             metrics = iterate(args, state, iteration)
             if args.eval_every and (iteration + 1) % args.eval_every == 0:
                 scores = utilisations(held_out, play(held_out, args.rules, greedy(network)))
-                metrics["charts/held_out_utilisation"] = float(scores.mean())
+                metrics["charts/greedy_utilisation"] = float(scores.mean())
             run.record(state, metrics)
     return run.summary
 
@@ -606,14 +606,26 @@ def load_policy(args: EvalArgs, own_boxes: bool) -> tuple[Args, Chooser]:
 
 
 class Packer(Station):
-    """One decision at a time, for a robot's control loop. Options are the fields of EvalArgs.
+    """One decision at a time, for a robot's control loop. The keywords but `decimals` mean what eval's flags do.
 
     packer = Packer((1200, 800, 2000))
     placement = packer.place((600, 400, 220), weight=6.3)  # None if the box has no place; then packer.reset()
     """
 
-    def __init__(self, bin_size: Sequence[float], *, decimals: int = 4, **options: Any) -> None:
-        settings, choose = load_policy(EvalArgs(**options), own_boxes=True)
+    def __init__(
+        self,
+        bin_size: Sequence[float],
+        *,
+        decimals: int = 4,
+        checkpoint: Path | None = None,
+        setting: Literal[1, 2, 3] | None = None,
+        stability: Stability | None = None,
+        min_support: float | None = None,
+    ) -> None:
+        args = EvalArgs(
+            checkpoint=checkpoint, setting=setting, stability=stability, min_support=min_support, device="cpu"
+        )
+        settings, choose = load_policy(args, own_boxes=True)
         super().__init__(bin_size, decimals, settings.rules, choose, setting_turns(settings.setting))
 
 

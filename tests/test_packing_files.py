@@ -77,8 +77,11 @@ def test_the_command_writes_a_plan_a_picture_and_a_gif(tmp_path):
         ("2.5,2.5,3", 27, (7.5, 7.5, 9)),
         ("2,3,1", 20, (6, 4, 5)),
         ("3,2,1", 45, (10, 9, 3)),  # only if turned
+        ("400,300,200", 80, (1200, 1000, 1600)),  # only with some rows turned
+        ("16,12,12", 40, (40, 48, 48)),
+        ("300,200,150", 56, (1200, 700, 600)),
         ("0.1,0.1,0.1", 27, (0.3, 0.3, 0.3)),  # which floats would not fit
-        ("3.9371,1.9685,1.0001", 300, (7874.2, 3937, 2000.2)),
+        ("3.9371,1.9685,1.0001", 400, (7874.2, 3937, 2000.2)),
     ],
 )
 def test_boxes_that_tile_take_one_bin_and_stay_exact(box, count, bin_size, pack):
@@ -96,6 +99,8 @@ def test_boxes_that_tile_take_one_bin_and_stay_exact(box, count, bin_size, pack)
         CLEAN.replace(",", "\t").replace(".", ","),
         CLEAN.replace(",", "\t"),
         CLEAN.replace(",", ", "),
+        "Length, width, height in cm\n"
+        + CLEAN.replace(HEADER, "Box ID,Length in cm,Width (cm),Height/cm,Weight (kgs),Quantity (pcs),Keep upright\n"),
         "Order 12, March\n,,,\n" + CLEAN.replace(HEADER, HEADER.upper() + ",,,,,,\n\n") + "\n,,,,,,\n",
         'Qty,Note,Upright,Height (in),Width [in],length_in,Weight (lb),ID\n7,"a,\nb",TRUE,2.25,3,4.5,1.5,tea\n'
         "5.0,,0,6,2,3.937,0,rice",
@@ -115,6 +120,7 @@ def test_a_spreadsheet_export_gives_the_same_plan(text, pack):
         ("b,1,1,1,1,1.5,", "quantity"),
         ("b,1,1,1,1,1000000000000,", "100,000"),
         ("b,1,1,1,1,1,maybe", "upright"),
+        ("Total,1,1,1,1,1,", "line 3 looks like a row of totals"),
         ("b,1,5,1,5,1,5,1,1,", "more cells"),
         ('b,"1,200",1,1,1,1,', "thousands"),
         ('"b,1,1,1,1,1,', "quotation"),
@@ -126,6 +132,28 @@ def test_a_bad_row_is_named_and_the_old_plan_is_kept(row, named, pack, tmp_path)
     with pytest.raises(UserError, match=named):
         pack(f"{HEADER}a,1,1,1,1,1,\n{row}\n")
     assert (tmp_path / "plan.csv").read_text() == "old"
+
+
+@pytest.mark.parametrize(
+    ("text", "named"),
+    [
+        ("length,width,height,No. of pieces\n1,1,1,40", "call it quantity"),
+        ("length in cm,width in mm,height in m\n1,1,1", "different units"),
+        ("length\twidth\theight\n1.200\t1\t1", "thousands"),
+        ("1\n1\n9 9 9\n1\n1 2 1 3 0 4 0 3", "may not stand upright"),
+    ],
+)
+def test_an_unclear_file_is_refused(text, named, pack):
+    with pytest.raises(UserError, match=named):
+        pack(text, plan="plan.json")
+
+
+def test_a_crowded_bin_is_left_to_the_policy(pack):
+    sizes = np.random.default_rng(0).uniform(0.5, 2, (600, 3))
+    result, rows = pack(
+        "length,width,height\n" + "".join("{:.4f},{:.4f},{:.4f}\n".format(*x) for x in sizes), (4000,) * 3
+    )
+    assert (result["bins"], len(rows), result["winners"]) == (1, 600, {"trained": 1})
 
 
 def test_an_id_that_looks_like_a_formula_stays_text(pack):

@@ -43,7 +43,7 @@ def test_same_seed_same_run_however_it_is_interrupted(flags, tmp_path):
 )
 def test_options_train_and_evaluate(settings, tmp_path):
     pct.train(pct.Args(preset="smoke", run_dir=tmp_path, **settings))
-    assert rows(tmp_path)[3]["charts/held_out_utilisation"] > 0.02
+    assert rows(tmp_path)[3]["charts/greedy_utilisation"] > 0.02
     assert 0.02 < pct.evaluate(pct.EvalArgs(checkpoint=tmp_path, episodes=3))["score"] <= 1
 
 
@@ -112,6 +112,7 @@ def test_a_robot_gets_one_decision_at_a_time():
         ("eval --plan plan.csv", "--items"),
         ("eval --picture a.jpg", ".png"),
         ("eval --leaf-holder 0", "--leaf-holder"),
+        (f"eval --sequences {SEQUENCES} --bin 4 10 10 --setting 1", "can never fit"),
         (f"eval --sequences {SEQUENCES} --episodes 501", "only 500"),
         (f"eval --sequences {DATA / 'heuristics.json'}", "not a .npz"),
         (f"eval --sequences {DATA / 'kfac_mlp.npz'}", "`sizes`"),

@@ -148,6 +148,14 @@ def test_a_zero_or_broken_gradient_moves_nothing(gradient):
     assert all(tensor.isfinite().all() for tensor in kfac.state.values())
 
 
+def test_an_update_with_a_broken_gradient_is_skipped_and_counted():
+    args, state = fresh_state()
+    factors = iter([math.nan, 1.0])
+    state.network.critic.bias.register_hook(lambda gradient: gradient * next(factors))
+    metrics = pct.iterate(args, state, 0)
+    assert metrics["losses/skipped"] == 0.5 and all(map(math.isfinite, metrics.values()))
+
+
 @given(st.integers(0, 2**32), st.sampled_from([0.0, 0.9, 1.0]))
 def test_returns_are_the_discounted_rewards_up_to_the_episodes_end(seed, gamma):
     rng = np.random.default_rng(seed)

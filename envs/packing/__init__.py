@@ -2,7 +2,4 @@
 
 A box is a row (x1, y1, z1, x2, y2, z2): its low and high corner. A placement is a row (x, y, z, sx, sy, sz): the low
 corner and the sides as placed. Areas and volumes are floats, since they can overflow 64 bits.
-
-The kernels are compiled by numba and cached on disk. The cache notices an edit only in a kernel's own file, so after
-changing one that other files call, delete this folder's __pycache__.
 """

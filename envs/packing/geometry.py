@@ -4,11 +4,9 @@ Tiles are the height map: rectangles that cover the floor without overlap, each 
 Spaces are the empty maximal spaces (EMS): the largest boxes that fit between the height map and the ceiling.
 """
 
-import numba
 import numpy as np
 
-kernel = numba.njit(cache=True, error_model="numpy")
-inline = numba.njit(cache=True, error_model="numpy", inline="always")
+from envs.packing.compiled import inline, kernel
 
 Box = tuple[int, int, int, int, int, int]
 Sides = tuple[int, int, int]
@@ -17,6 +15,8 @@ Sides = tuple[int, int, int]
 ORIENTATIONS = np.array([(0, 1, 2), (1, 0, 2), (1, 2, 0), (2, 1, 0), (0, 2, 1), (2, 0, 1)])
 STANDING_ON = (0b001100, 0b110000, 0b000011)  # the orientations in which side 0, 1 or 2 is vertical
 UPRIGHT, ANY_WAY = STANDING_ON[2], sum(STANDING_ON)
+
+MAX_SPACES = 512  # reached only by bins of many hundred boxes, where more would make the time per box quadratic
 
 
 @kernel
@@ -94,7 +94,7 @@ def cover_tiles(tiles: np.ndarray, box: Box) -> np.ndarray:
 
 @kernel
 def cut_spaces(spaces: np.ndarray, box: Box, ceiling: int, min_side: int) -> np.ndarray:
-    """The spaces once a box is placed, less those that are narrower or lower than `min_side`."""
+    """The spaces once a box is placed, less those with a side under `min_side`, and the smallest beyond MAX_SPACES."""
     left, front, _, right, back, top = box
     result, parts = np.empty((5 * len(spaces), 5), np.int64), np.empty((5 * len(spaces), 5), np.int64)
     count = num_parts = 0
@@ -111,7 +111,19 @@ def cut_spaces(spaces: np.ndarray, box: Box, ceiling: int, min_side: int) -> np.
         part = _row(parts, i)
         if not _within_any(part, result, 0, count) and not _within_any(part, parts, i + 1, num_parts):
             count = _append(result, count, part, 1)
+    while count > MAX_SPACES:
+        smallest = 0
+        for i in range(count):
+            if space_volume(result, i, ceiling) < space_volume(result, smallest, ceiling):
+                smallest = i
+        count -= 1
+        _append(result, smallest, _row(result, count), 1)
     return result[:count]
+
+
+@kernel
+def space_volume(spaces: np.ndarray, i: int, ceiling: int) -> float:
+    return float(spaces[i, 3] - spaces[i, 0]) * (spaces[i, 4] - spaces[i, 1]) * (ceiling - spaces[i, 2])
 
 
 @inline

@@ -7,8 +7,18 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from envs.packing.compiled import inline, kernel
 from envs.packing.episodes import Choice, Chooser
-from envs.packing.geometry import Box, Sides, cut_spaces, drop, fits_space, inline, kernel, orient, volume_under
+from envs.packing.geometry import (
+    Box,
+    Sides,
+    cut_spaces,
+    drop,
+    fits_space,
+    orient,
+    space_volume,
+    volume_under,
+)
 from envs.packing.schemes import every_position, scramble, space_corners
 from envs.packing.simulator import Bins, Contents, Offers
 from envs.packing.stability import stands
@@ -41,6 +51,7 @@ def _choose(rule: int, bins: Contents, offers: Offers, n: int, stability: tuple[
     if num_boxes:
         hull = boxes[:, 0].min(), boxes[:, 1].min(), boxes[:, 3].max(), boxes[:, 4].max()
     best, least, key = (0, 0, 0, 0, 0, 0), (np.inf, np.inf), scramble(offers.key[n])
+    pattern = _best_pattern(size, ways) if rule == _GRID else ((1, 1, 1), 0, 0)
     for i, (x, y, k, space) in enumerate(_candidates(rule, size, spaces, ways)):
         box = drop(tiles, x, y, ways[k])
         if box[5] > size[2]:
@@ -60,9 +71,8 @@ def _choose(rule: int, bins: Contents, offers: Offers, n: int, stability: tuple[
             cost = -_space_worth(spaces, space, size[2], types), 0.0
         elif rule == _MACS:
             cost = -_accessible_volume(cut_spaces(spaces, box, size[2], 1), size[2]), 0.0
-        else:  # the orientation of which a regular grid holds the most, then layer by layer and row by row
-            copies = float(size[0] // ways[k][0]) * (size[1] // ways[k][1]) * (size[2] // ways[k][2])
-            cost = k / 8 - copies, (float(box[2]) * size[1] + y) * size[0] + x
+        else:  # layer by layer and row by row
+            cost = 1.0 - _on_pattern(pattern, ways[k], x, y), (float(box[2]) * size[1] + y) * size[0] + x
         if cost < least and stands(*stability, boxes, stacks, box, mass, change):
             best, least = (x, y, box[2], *ways[k]), cost
     return best
@@ -97,8 +107,7 @@ def _space_worth(spaces: np.ndarray, i: int, ceiling: int, types: np.ndarray) ->
     fitting = 0
     for j in range(len(types)):
         fitting += fits_space(spaces, i, (types[j, 0], types[j, 1], types[j, 2]), ceiling)
-    volume = float(spaces[i, 3] - spaces[i, 0]) * (spaces[i, 4] - spaces[i, 1]) * (ceiling - spaces[i, 2])
-    return volume + fitting + 10 * (fitting == len(types))
+    return space_volume(spaces, i, ceiling) + fitting + 10 * (fitting == len(types))
 
 
 @kernel
@@ -114,3 +123,29 @@ def _accessible_volume(spaces: np.ndarray, ceiling: int) -> float:
                 next_level = min(next_level, spaces[i, 2])
         total, level = total + largest * (next_level - level), next_level
     return total
+
+
+@kernel
+def _best_pattern(size: np.ndarray, ways: list[Sides]) -> tuple[Sides, int, int]:
+    """Grid: the layers that hold the most copies of a box, as (sides, axis, split).
+
+    Up to `split` along that axis the boxes have these sides, and beyond it they are turned, as on a pallet.
+    """
+    best, most = ((1, 1, 1), 0, 0), 0.0
+    for sides in ways:
+        for axis in range(2):
+            along, across = sides[axis], sides[1 - axis]
+            for turned in range(min(size[axis] // across, 64) + 1):
+                rows = (size[axis] - turned * across) // along
+                layer = float(rows) * (size[1 - axis] // across) + float(turned) * (size[1 - axis] // along)
+                if layer * (size[2] // sides[2]) > most:
+                    best, most = (sides, axis, rows * along), layer * (size[2] // sides[2])
+    return best
+
+
+@kernel
+def _on_pattern(pattern: tuple[Sides, int, int], sides: Sides, x: int, y: int) -> bool:
+    (a, b, c), axis, split = pattern
+    if (x, y)[axis] < split:
+        return sides == (a, b, c) and x % a == 0 and y % b == 0
+    return sides == (b, a, c) and (x - split * (1 - axis)) % b == 0 and (y - split * axis) % a == 0

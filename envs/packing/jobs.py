@@ -24,7 +24,7 @@ from envs.packing.simulator import Rules
 from envs.packing.streams import Stream, setting_turns
 from envs.packing.tasks import Task, check_scheme
 
-_QUICK = ("trained", "grid", "dbl", "hm", "lsah", "onlinebph", "br")
+_CROWDED = 300  # boxes in a bin
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,7 +76,7 @@ def run_job(job: Job, task: Task, rules: Rules, trained: Chooser) -> dict[str, A
     if job.picture:
         check_output_path(Path(job.picture), "--picture", ".png")
     policy = job.policy or ("best" if job.items else "trained")
-    names = ("trained", *HEURISTICS) if job.compare else _QUICK if policy == "best" else (policy,)
+    names = ("trained", *HEURISTICS) if job.compare or policy == "best" else (policy,)
     choosers = {name: trained if name == "trained" else heuristic(name) for name in names}
     scores, details, loads = (_pack_file if job.items else _play_sequences)(job, task, rules, choosers, policy)
     if job.picture:
@@ -123,32 +123,43 @@ def _play_sequences(job: Job, task: Task, rules: Rules, choosers: Mapping[str, C
         "variance": float(scores[policy].var()),
         "boxes": float(np.mean([len(p.item) for p in packings[policy]])),
     }
-    return scores, details, [(streams[0].bin_size, packings[policy][0].placements)]
+    source = {"sequences": str(task.sequences)} if task.sequences else {}
+    return scores, {**source, **details}, [(streams[0].bin_size, packings[policy][0].placements)]
 
 
-def _read(job: Job, path: Path) -> list[Order]:
-    orders = read_orders(path, job.bin)
-    chosen = [order for order in orders if job.order in (None, order.name)]
-    require(chosen, f"{path} has no --order {job.order}: it begins with {', '.join(o.name for o in orders[:5])}")
-    return chosen
+def _upright(order: Order, default: int) -> Order:
+    """BED-BPP's format cannot describe a box on its side."""
+    for item, turns in zip(order.items, order.turns(default), strict=True):
+        require(turns & UPRIGHT, f"{item.origin}, box {item.id} may not stand upright: write a .csv plan")
+    return order._replace(items=[item._replace(turns=UPRIGHT) for item in order.items])
+
+
+def _rivals(orders: Sequence[Order]) -> tuple[str, ...]:
+    """Who competes for the best plan. The heuristics try every corner, which takes too long in a crowded bin."""
+    for order in orders:
+        volume = sum(math.prod(item.size) for item in order.items) / math.prod(order.bin_size or ())
+        if len(order.items) / max(1.0, float(volume)) > _CROWDED:
+            alike = all(len({item.size for item in each.items}) <= 3 for each in orders)
+            return ("trained", "grid") if alike else ("trained",)
+    return ("trained", "grid", "dbl", "hm", "lsah", "onlinebph", "br")
 
 
 def _pack_file(job: Job, task: Task, rules: Rules, choosers: Mapping[str, Chooser], policy: str) -> _Outcome:
     items, turns = Path(job.items or ""), setting_turns(task.setting)
-    orders = _read(job, items)
+    orders = read_orders(items, job.bin, job.order)
+    if policy == "best" and not job.compare:
+        choosers = {name: choosers[name] for name in _rivals(orders)}
     if job.plan:
         path = Path(job.plan)
         check_output_path(path, "--plan", ".csv", ".json")
         require(not (path.exists() and path.samefile(items)), f"--plan {path} is the --items file: choose another name")
-        if path.suffix.lower() == ".json":  # which cannot describe a box on its side
-            orders = [order._replace(items=[item._replace(turns=UPRIGHT) for item in order.items]) for order in orders]
+        if path.suffix.lower() == ".json":
+            orders = [_upright(order, turns) for order in orders]
     limit = None if job.max_weight is None else number(job.max_weight, "--max-weight", zero_allowed=True)
     options = dict(seed=job.seed, lookahead=job.lookahead, on_full=job.on_full)
     plans = make_plans(orders, rules, choosers, turns, limit, **options)
     if policy == "best":
-        plans["best"] = [
-            min(rivals, key=Plan.shortfall) for rivals in zip(*map(plans.__getitem__, _QUICK), strict=True)
-        ]
+        plans["best"] = [min(rivals, key=Plan.shortfall) for rivals in zip(*plans.values(), strict=True)]
     for plan in plans[policy]:
         check_plan(plan, rules, limit)
     if job.plan:

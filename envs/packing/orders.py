@@ -19,10 +19,11 @@ from envs.packing.geometry import ANY_WAY, ORIENTATIONS, STANDING_ON, UPRIGHT
 from envs.packing.streams import MAX_BOXES, WEIGHTLESS, Stream
 
 MAX_STEPS = 10**15  # of the finest unit, along a side of the bin
-_MAX_FILE_BYTES = 2**26
+_MAX_FILE_BYTES = 2**28
 _SIDES = ("length", "width", "height")
 _TARGETS = {"euro-pallet": (1200, 800, 2000), "rollcontainer": (800, 700, 2000)}
 _COLUMNS = {name: name for name in (*_SIDES, "id", "weight", "quantity", "upright")} | {"qty": "quantity"}
+_NEAR_MISSES = {"quantity": "quantity|qty|count|pcs|pieces|amount", "weight": "weight|mass", "upright": "upright"}
 _ANSWERS = dict.fromkeys(("1", "true", "yes", "y", "x"), True) | dict.fromkeys(("0", "false", "no", "n"), False)
 
 
@@ -53,11 +54,12 @@ class Order(NamedTuple):
         turns = self.turns(default_turns)
         for item, allowed in {(item.size, t): (item, t) for item, t in zip(self.items, turns, strict=True)}.values():
             _require_fit(item, allowed, self.bin_size)
-        finest = min(lengths, key=lambda x: x.normalize().as_tuple().exponent)
-        require(
-            max(self.bin_size) / unit.numerator * unit.denominator <= MAX_STEPS,
-            f"with sizes as fine as {finest:f} the bin is more than 1e15 steps long, which is the limit: round them",
-        )
+        if max(self.bin_size) / unit.numerator * unit.denominator > MAX_STEPS:
+            item = max(self.items, key=lambda item: max(lengths[x].denominator for x in item.size))
+            raise UserError(
+                f"{item.origin}, box {item.id}: with sizes as fine as {_product(item.size)} the bin is more than "
+                "1e15 steps long, which is the limit: round them, or --bin"
+            )
         whole = {x: int(fraction / unit) for x, fraction in lengths.items()}
         sizes = np.array([[whole[x] for x in item.size] for item in self.items])
         density = np.ones(len(sizes))
@@ -71,7 +73,7 @@ class Order(NamedTuple):
 
 def _require_fit(item: Item, turns: int, bin_size: Sequence[Decimal]) -> None:
     fits = [all(item.size[side] <= room for side, room in zip(way, bin_size, strict=True)) for way in ORIENTATIONS]
-    cure = "let it tip over (upright = no)" if any(fits) else "check the units"
+    cure = "let it tip over (upright = no, and a .csv plan)" if any(fits) else "check the units"
     require(
         any(fit and turns >> turn & 1 for turn, fit in enumerate(fits)),
         f"{item.origin}, box {item.id}: {_product(item.size)} can never fit the bin of {_product(bin_size)}: "
@@ -93,10 +95,13 @@ def number(value: object, what: str, zero_allowed: bool = False) -> Decimal:
     return exact
 
 
-def read_orders(path: Path, bin_size: Sequence[float] | None = None) -> list[Order]:
-    """The kind of file is told by how it begins. A CSV file is one order. `bin_size` replaces the file's bins."""
+def read_orders(path: Path, bin_size: Sequence[float] | None = None, only: str | None = None) -> list[Order]:
+    """The kind of file is told by how it begins. A CSV file is one order. `bin_size` replaces the file's bins.
+
+    With `only`, just the order of that name is kept.
+    """
     require(path.is_file(), f"there is no file {path}: give --items a CSV, BED-BPP or OR-Library file")
-    require(path.stat().st_size <= _MAX_FILE_BYTES, f"{path} is larger than the limit of 64 MiB: split it")
+    require(path.stat().st_size <= _MAX_FILE_BYTES, f"{path} is larger than the limit of 256 MiB: split it")
     try:
         text = path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError:
@@ -108,13 +113,15 @@ def read_orders(path: Path, bin_size: Sequence[float] | None = None) -> list[Ord
     else:
         orders = [_read_csv(path, text)]
     require(orders and all(order.items for order in orders), f"{path} has no boxes, or an order without any")
+    first, orders = orders[0].name, [order for order in orders if only in (None, order.name)]
+    require(orders, f"{path} has no --order {only}: its first is {first}")
     _require_few(path, sum(len(order.items) for order in orders))
     room = tuple(number(side, "a side of --bin") for side in bin_size or ())
     return [order._replace(bin_size=room or order.bin_size) for order in orders]
 
 
 def _require_few(path: Path, count: int) -> None:
-    require(count <= MAX_BOXES, f"{path} has more than the limit of {MAX_BOXES:,} boxes: split it")
+    require(count <= MAX_BOXES, f"{path} has more than the limit of {MAX_BOXES:,} boxes: split it, or pick one --order")
 
 
 def _read_bed_bpp(path: Path, text: str) -> Iterator[Order]:
@@ -168,7 +175,7 @@ def _read_csv(path: Path, text: str) -> Order:
         raise UserError(f"{path} is not a readable CSV file ({error}): check its quotation marks") from None
     numbers = [row.get(name, "") for _, row in rows for name in (*_SIDES, "weight")]
     marks = {mark for mark in ".," for cell in numbers if mark in cell and not _may_group_thousands(cell)}
-    marks = marks or {"," if separator == ";" else "."}
+    marks = marks or {{",": ".", ";": ","}.get(separator, "")}
     weighed = any(row.get("weight") for _, row in rows)
 
     def read(cell: str, what: str, zero_allowed: bool = False) -> Decimal:
@@ -180,6 +187,8 @@ def _read_csv(path: Path, text: str) -> Order:
     for position, (line, row) in enumerate(rows, 1):
         box, origin = row.get("id") or str(position), f"{path}, line {line}"
         where, count, answer = f"{origin}, box {box}", row.get("quantity") or "1", row.get("upright", "").lower()
+        is_total = position == len(rows) and re.fullmatch(r"(grand |sub)?(totals?|sum):?", box.lower())
+        require(not is_total, f"{origin} looks like a row of totals: delete it, or give the box another id")
         size = tuple(read(row[side], f"{where}: the {side}") for side in _SIDES)
         weight = read(row["weight"], f"{where}: the weight", zero_allowed=True) if weighed else None
         whole = re.fullmatch(r"(\d{1,30})([.,]00?)?", count)
@@ -199,29 +208,48 @@ def _may_group_thousands(cell: str) -> bool:
 def _table(path: Path, text: str) -> tuple[str, list[tuple[int, dict[str, str]]]]:
     """The separator, and under the header each row that is not empty, with its line number."""
     lines = io.StringIO(text).readlines()
+    headers: list[tuple[int, str, list[str]]] = []
     for start, line in enumerate(lines[:100]):
+        if headers and re.search(r"\d", line):  # so a title that also names the sides gives way to the header
+            break
         for separator in ",;\t|":
-            titles = [_title(cell) for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])]
-            if set(_SIDES) <= {name for name, _ in titles}:
-                return separator, list(_rows(path, lines, start, separator, titles))
-    raise UserError(f"{path} has no header with the columns length, width and height: add one")
+            cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+            if set(_SIDES) <= {_title(cell)[0] for cell in cells}:
+                headers.append((start, separator, cells))
+    require(headers, f"{path} has no header with the columns length, width and height: add one")
+    start, separator, cells = headers[-1]
+    return separator, list(_rows(path, lines, start, separator, _columns(f"{path}, line {start + 1}", cells)))
 
 
 def _title(cell: str) -> tuple[str, str]:
-    """The column and the unit that a title such as "Length (mm)" names."""
-    name, unit = re.findall(r"([a-z]*)[\W_]*(\w*)", cell.strip().lower())[0]
-    has_unit = name in (*_SIDES, "weight") and unit in ("mm", "cm", "m", "in", "inches", "ft", "g", "kg", "lb", "lbs")
-    return _COLUMNS.get(name, "") if has_unit or not unit else "", unit
+    """The column and the unit that a title such as "Length (mm)" or "length in mm" names."""
+    bare_unit = r"(?:\s+in\s+|[\s_/]+)(mm|cm|m|in|inch|inches|ft|g|kgs?|lbs?)"
+    parts = re.fullmatch(
+        rf"(?:(?:box|item|keep)[\s_])?([a-z]+)\.?(?:\s*[(\[](.*)[)\]]|{bare_unit})?", cell.strip().lower()
+    )
+    return (_COLUMNS.get(parts[1], ""), parts[2] or parts[3] or "") if parts else ("", "")
 
 
-def _rows(
-    path: Path, lines: list[str], start: int, separator: str, titles: list[tuple[str, str]]
-) -> Iterator[tuple[int, dict[str, str]]]:
-    names, header = [name for name, _ in titles], f"{path}, line {start + 1}"
+def _columns(header: str, cells: list[str]) -> list[str]:
+    """The name of each column, or "" for one that is ignored."""
+    titles = [_title(cell) for cell in cells]
+    names = [name for name, _ in titles]
     for name, count in Counter(filter(None, names)).items():
         require(count == 1, f"{header}: there are {count} columns named {name}: keep one")
     units = {unit for name, unit in titles if name in _SIDES and unit}
     require(len(units) <= 1, f"{header}: the sides are in different units: give all three in one")
+    for name, words in _NEAR_MISSES.items():
+        for cell in cells:
+            unclear = name not in names and re.search(rf"(?<![a-z])({words})(?![a-z])", cell.lower())
+            require(
+                not unclear, f"{header}: if the column {cell} is each box's {name}, call it {name}; if not, delete it"
+            )
+    return names
+
+
+def _rows(
+    path: Path, lines: list[str], start: int, separator: str, names: list[str]
+) -> Iterator[tuple[int, dict[str, str]]]:
     reader = csv.reader(lines[start + 1 :], delimiter=separator, skipinitialspace=True, strict=True)
     for cells in reader:
         line, cells = start + 1 + reader.line_num, [cell.strip() for cell in cells]
@@ -229,5 +257,5 @@ def _rows(
         require(
             not surplus, f"{path}, line {line} has more cells than the header: quote any that holds a {separator!r}"
         )
-        if any(cells) and [_title(cell) for cell in cells] != titles:  # nor the header again
+        if any(cells) and [_title(cell)[0] for cell in cells] != names:  # nor the header again
             yield line, dict(zip(names, cells + [""] * len(names), strict=False))

@@ -7,7 +7,8 @@ rests only on earlier ones, so one pass from the newest to the oldest carries a 
 
 import numpy as np
 
-from envs.packing.geometry import Box, inline, kernel, overlap
+from envs.packing.compiled import inline, kernel
+from envs.packing.geometry import Box, overlap
 
 RULES = ("none", "conserving", "original", "support")
 NONE, CONSERVING, ORIGINAL, SUPPORT = range(4)

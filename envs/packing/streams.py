@@ -141,6 +141,12 @@ def read_sequences(path: Path, setting: int, bin_size: tuple[float, ...] | None)
     on_grid = all(np.allclose(x * scale, (x * scale).round(), rtol=1e-6, atol=0) for x in (sizes, room))  # or float32
     require(on_grid, f"{path} or --bin has sizes finer than thousandths: scale both to whole numbers")
     sizes, room = ((x * scale).round().astype(np.int64) for x in (sizes, room))
+    loose = 3 if setting == 2 else 2  # the sides that may swap
+    too_large = (np.sort(sizes[..., :loose]) > np.sort(room[:loose])).any(axis=-1) | (
+        sizes[..., loose:] > room[loose:]
+    ).any(axis=-1)
+    for sequence, box in np.argwhere(too_large)[:1]:
+        raise UserError(f"{path}, sequence {sequence}: box {box} can never fit the bin: give its size as --bin L W H")
     types = np.unique(sizes.reshape(-1, 3), axis=0)
     source = int(sizes.min()), types if len(types) <= 1000 else types[:0]
     return [_stream(setting, room, *each, *source) for each in zip(sizes, density / max(1, density.max()), strict=True)]

@@ -1,0 +1,36 @@
+"""Decorators that compile a function with numba and cache it on disk.
+
+numba notices an edit only in a function's own file, and would go on using stale copies of those that it calls. So the
+cache's folder is named after the text of all the files that hold kernels.
+"""
+
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numba
+
+from common.machine import cache_dir
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+_SOURCES = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
+_VERSION = hashlib.sha256(b"".join(text for text in _SOURCES if b"@kernel" in text)).hexdigest()[:16]
+
+
+def _compile(function: _Function, inlining: Any) -> _Function:
+    config: Any = numba.config
+    chosen, config.CACHE_DIR = config.CACHE_DIR, str(Path(config.CACHE_DIR or cache_dir("numba"), _VERSION))
+    try:
+        return numba.njit(cache=True, error_model="numpy", inline=inlining)(function)  # type: ignore[return-value]
+    finally:
+        config.CACHE_DIR = chosen
+
+
+def kernel(function: _Function) -> _Function:
+    return _compile(function, "never")
+
+
+def inline(function: _Function) -> _Function:
+    return _compile(function, "always")
