@@ -91,7 +91,7 @@ def large_file() -> dict[str, Any]:
     return results
 
 
-def optimizers(picture: Path, steps: int = 320_000, seeds: tuple[int, ...] = (0, 1, 2)) -> dict[str, Any]:
+def optimizers(picture: Path, steps: int = 192_000, seeds: tuple[int, ...] = (0, 1, 2)) -> dict[str, Any]:
     """ACKTR and A2C on one core. A2C's steps are cheaper, so it gets a tenth more of them."""
     from matplotlib.figure import Figure
 

@@ -12,6 +12,7 @@ from envs.packing.geometry import ANY_WAY, STANDING_ON, UPRIGHT
 
 MAX_BOXES = 100_000  # in one order, or in one episode
 WEIGHTLESS = 1e-6  # the least density, so that every stack has a centre of mass
+_MODULES = ((600, 400), (400, 300), (600, 200), (400, 200), (300, 200))  # cartons often just fit a part of a pallet
 _MAX_DATA_SET_BYTES = 2**30
 
 
@@ -71,11 +72,13 @@ def resampled(stream: Stream) -> Source:
 
 def cargo(rng: np.random.Generator) -> Stream:
     """Generated loads of a few kinds of box each: cartons for a pallet, crates for a container, or parcels."""
-    kind, count = rng.choice(["cartons", "crates", "parcels"], p=[0.5, 0.3, 0.2]), int(rng.integers(3, 25))
+    kind, count = rng.choice(["cartons", "crates", "parcels"], p=[0.8, 0.12, 0.08]), int(rng.integers(3, 40))
     turns = np.full(count, UPRIGHT)
     if kind == "cartons":  # millimetres, in steps of 10
-        bin_size = np.array([(1200, 800, 2000), (800, 700, 2000), (1200, 1000, 1600)][rng.integers(3)])
+        bin_size = rng.choice([(1200, 800, 2000), (800, 700, 2000), (1200, 1000, 1600)], p=[0.4, 0.5, 0.1])
         types = 10 * rng.integers((25, 12, 10), (61, 41, 37), (count, 3))
+        modular = rng.random(count) < rng.random()
+        types[modular, :2] = (rng.choice(_MODULES, count) - 10 * rng.integers(3, size=(count, 2)))[modular]
     elif kind == "crates":  # centimetres, after Bischoff and Ratcliff's generator: no standing on a slender end
         bin_size = np.array((587, 233, 220))
         types = rng.integers((30, 25, 20), (121, 101, 81), (count, 3))
