@@ -6,7 +6,7 @@ Spaces are the empty maximal spaces (EMS): the largest boxes that fit between th
 
 import numpy as np
 
-from envs.packing.compiled import inline, kernel
+from envs.compiled import inline, kernel
 
 Box = tuple[int, int, int, int, int, int]
 Sides = tuple[int, int, int]

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from envs.packing.compiled import inline, kernel
+from envs.compiled import inline, kernel
 from envs.packing.episodes import Choice, Chooser
 from envs.packing.geometry import (
     Box,

@@ -5,7 +5,7 @@ A proposal is (x, y, k): the box's low corner, and which of its orientations. It
 
 import numpy as np
 
-from envs.packing.compiled import inline, kernel
+from envs.compiled import inline, kernel
 from envs.packing.geometry import Sides, fits_space
 
 SCHEMES = ("ems", "ev", "cp", "ep", "fc")

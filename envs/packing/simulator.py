@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from envs.packing.compiled import kernel
+from envs.compiled import kernel
 from envs.packing.geometry import SNUGNESS_SIZE, cover_tiles, cut_spaces, drop, orient, snugness, volume_under
 from envs.packing.schemes import SCHEMES, propose, scramble
 from envs.packing.stability import NONE, RULES, stands

@@ -7,7 +7,7 @@ rests only on earlier ones, so one pass from the newest to the oldest carries a 
 
 import numpy as np
 
-from envs.packing.compiled import inline, kernel
+from envs.compiled import inline, kernel
 from envs.packing.geometry import Box, overlap
 
 RULES = ("none", "conserving", "original", "support")

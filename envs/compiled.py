@@ -1,11 +1,12 @@
 """Decorators that compile a function with numba and cache it on disk.
 
 numba notices an edit only in a function's own file, and would go on using stale copies of those that it calls. So the
-cache's folder is named after the text of all the files that hold kernels.
+cache's folder is named after the text of all the files beside it that hold kernels.
 """
 
 import hashlib
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -15,13 +16,17 @@ from common.machine import cache_dir
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
-_SOURCES = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
-_VERSION = hashlib.sha256(b"".join(text for text in _SOURCES if b"@kernel" in text)).hexdigest()[:16]
+
+@cache
+def _version(folder: Path) -> str:
+    sources = (path.read_bytes() for path in sorted(folder.glob("*.py")))
+    return hashlib.sha256(b"".join(text for text in sources if b"@kernel" in text)).hexdigest()[:16]
 
 
 def _compile(function: _Function, inlining: Any) -> _Function:
     config: Any = numba.config
-    chosen, config.CACHE_DIR = config.CACHE_DIR, str(Path(config.CACHE_DIR or cache_dir("numba"), _VERSION))
+    version = _version(Path(function.__code__.co_filename).parent)
+    chosen, config.CACHE_DIR = config.CACHE_DIR, str(Path(config.CACHE_DIR or cache_dir("numba"), version))
     try:
         return numba.njit(cache=True, error_model="numpy", inline=inlining)(function)  # type: ignore[return-value]
     finally:
