@@ -38,8 +38,12 @@ def run_command(
     train: Callable[[_Args], object],
     eval_args_type: type[_EvalArgs],
     evaluate: Callable[[_EvalArgs], Mapping[str, Any]],
+    failed: Callable[[Mapping[str, Any]], bool] = lambda _: False,
 ) -> None:
-    """Run the verb on the command line, and report wrong input without a traceback."""
+    """Run the verb on the command line, and report wrong input without a traceback.
+
+    An evaluation whose result has `failed` prints it all the same, and exits with status 3.
+    """
     # Python's own handler would wait for a compiler to return. Outside the training loop, which installs
     # its own handler, there is nothing to save.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
@@ -50,6 +54,8 @@ def run_command(
             with redirect_stdout(sys.stderr):  # whatever a library prints, stdout holds the JSON alone
                 result = evaluate(eval_args)
             print(json.dumps(result))
+            if failed(result):
+                sys.exit(3)
         else:
             train(parse_train_args(args_type, words))
     except (UserError, OSError) as error:

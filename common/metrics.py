@@ -25,6 +25,18 @@ def _rows_and_ends(path: Path) -> Iterator[tuple[dict[str, float], int]]:
                     return
 
 
+def _histograms(metrics: Mapping[str, float]) -> dict[str, dict[str, Any]]:
+    """The metrics "histograms/name/0", "histograms/name/1", ... are the bars of one histogram, in this order."""
+    bars: dict[str, list[float]] = {}
+    for tag, value in metrics.items():
+        if tag.startswith("histograms/"):
+            bars.setdefault(tag.rpartition("/")[0], []).append(value)
+    return {
+        tag: dict(min=0, max=len(each), num=sum(each), bucket=each, bucket_limit=range(1, len(each) + 1))
+        for tag, each in bars.items()
+    }
+
+
 class MetricsLog:
     """Continues the log after `step`. Later rows were never checkpointed and will come again, so they are dropped."""
 
@@ -50,6 +62,7 @@ class MetricsLog:
         self._file.write(json.dumps({"step": step, "seconds": round(seconds, 3), **metrics}).encode() + b"\n")
         self._file.flush()
         values = [Summary.Value(tag=tag, simple_value=value) for tag, value in metrics.items()]
+        values += [Summary.Value(tag=tag, histo=bars) for tag, bars in _histograms(metrics).items()]
         self._board.add_event(Event(wall_time=time.time(), step=step, summary=Summary(value=values)))
         self._board.flush()
         if self._wandb is not None:

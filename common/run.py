@@ -26,7 +26,6 @@ from common.pictures import save_curve
 from common.settings import RunArgs, saved_settings
 
 _State = TypeVar("_State")
-_SCORE_EPISODES = 100
 _OUR_FILES = ("config.json", "metrics.jsonl", "checkpoints", "summary.json", "curve.png")
 
 
@@ -51,9 +50,9 @@ class _Progress:
     def score(self) -> float | None:
         return sum(mean * count for mean, count in self.recent) / self.episodes if self.recent else None
 
-    def add_episodes(self, mean: float, count: int) -> None:
+    def add_episodes(self, mean: float, count: int, window: int) -> None:
         self.recent.append((mean, count))
-        while self.episodes - self.recent[0][1] >= _SCORE_EPISODES:
+        while self.episodes - self.recent[0][1] >= window:
             del self.recent[0]
 
 
@@ -69,8 +68,8 @@ class Run(Generic[_State]):
 
     A signal or --max-minutes leaves the block at the next `tick` or iteration, and the last recorded state is saved.
     So a state must not be changed once it is recorded. `to_tensors` turns it into arrays; those whose names start
-    with `policy_prefix` make up best.safetensors. The score is the mean of `score_tag` over the last 100 or more
-    episodes, which the metric "charts/episodes" counts.
+    with `policy_prefix` make up best.safetensors. The score is the mean of `score_tag` over the last
+    `score_episodes` or more episodes, which the metric "charts/episodes" counts.
 
     In a job of several processes each has a Run, and only the `leader` writes. `gather(n)` gives every process's
     n, by which they check that they hold the same run and stop at the same place.
@@ -85,6 +84,7 @@ class Run(Generic[_State]):
         *,
         policy_prefix: str = "params/",
         score_tag: str = "charts/episodic_return",
+        score_episodes: int = 100,
         leader: bool = True,
         gather: Callable[[int], Iterable[int]] = lambda number: [number],
     ) -> None:
@@ -94,6 +94,7 @@ class Run(Generic[_State]):
         self.summary: dict[str, Any] = {}
         self._to_tensors, self._policy_prefix, self._score_tag = to_tensors, policy_prefix, score_tag
         self._count, self._steps_each, self._leader, self._gather = count, steps_each, leader, gather
+        self._score_episodes = score_episodes
         self._launched = time.monotonic()
         self._progress = _Progress()
         self._saved_iteration: int | None = None
@@ -178,7 +179,9 @@ class Run(Generic[_State]):
         progress.step += self._steps_each
         progress.seconds += seconds
         if self._score_tag in metrics:
-            progress.add_episodes(metrics[self._score_tag], int(metrics.get("charts/episodes", 1)))
+            progress.add_episodes(
+                metrics[self._score_tag], int(metrics.get("charts/episodes", 1)), self._score_episodes
+            )
             self._bar.set_postfix(score=f"{progress.score:.2f}", refresh=False)
         self._show(progress.step)
         if self._leader:
@@ -273,7 +276,7 @@ class Run(Generic[_State]):
         score, files = progress.score, {}
         if score is None or progress.best_score is None or score >= progress.best_score:
             files["best"] = {name: tensor for name, tensor in tensors.items() if name.startswith(self._policy_prefix)}
-            if progress.episodes >= _SCORE_EPISODES:  # a few lucky episodes set no record
+            if progress.episodes >= self._score_episodes:  # a few lucky episodes set no record
                 progress.best_score = score
         if keep:
             files[f"step_{progress.step}"] = dict(tensors)

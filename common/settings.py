@@ -55,7 +55,8 @@ def require_choices(args: Any) -> None:
     for field in dataclasses.fields(args):
         kinds, value = (field.type, *get_args(field.type)), getattr(args, field.name)
         choices = [choice for kind in kinds if get_origin(kind) is Literal for choice in get_args(kind)]
-        known = not choices or value in choices or (value is None and NoneType in kinds)
+        values = value if isinstance(value, tuple | list) else [value]
+        known = not choices or all(each in choices for each in values) or (value is None and NoneType in kinds)
         require(known, f"unknown {flag(field.name)} {value}: choose from {', '.join(map(str, choices))}")
 
 

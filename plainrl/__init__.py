@@ -24,6 +24,10 @@ def pct_acktr() -> None:
     _run("pct_acktr.py")
 
 
+def mapf_ppo_ray() -> None:
+    _run("mapf_ppo_ray.py")
+
+
 def _run(script: str) -> None:
     _put_home_first()
     runpy.run_path(str(_HOME / script), run_name="__main__")

@@ -1,21 +1,31 @@
 """Running a script as its user does, and reading what it leaves."""
 
 import json
+import shutil
 import subprocess
 import sys
 import time
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 
 from numpy.testing import assert_array_equal
 from safetensors.numpy import load_file
 
 ROOT = Path(__file__).parents[1]
-PPO, PCT = ROOT / "ppo_trxl_jax.py", ROOT / "pct_acktr.py"
+PPO, PCT, MAPF = ROOT / "ppo_trxl_jax.py", ROOT / "pct_acktr.py", ROOT / "mapf_ppo_ray.py"
 
 
-def launch(script, *words, **options):
-    command = [sys.executable, script, *map(str, words)]
+@cache
+def loopback_only():
+    """Words to put before a command so that it sees no network but its own loopback, where the system allows that."""
+    prefix = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+    allowed = shutil.which("unshare") and subprocess.run([*prefix, "true"], capture_output=True).returncode == 0
+    return prefix if allowed else []
+
+
+def launch(script, *words, prefix=(), **options):
+    command = [*prefix, sys.executable, script, *map(str, words)]
     return subprocess.run(command, capture_output=True, text=True, timeout=900, **options)
 
 
@@ -26,8 +36,8 @@ def succeed(script, *words, **options):
 
 
 @contextmanager
-def running(script, *words):
-    process = subprocess.Popen([sys.executable, script, *map(str, words)])
+def running(script, *words, prefix=()):
+    process = subprocess.Popen([*prefix, sys.executable, script, *map(str, words)])
     try:
         yield process
     finally:

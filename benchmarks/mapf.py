@@ -1,0 +1,159 @@
+"""The figures in docs/mapf.md. Time on an idle machine. DATA holds the folders movingai/ and pogema/ (see that page).
+
+python benchmarks/mapf.py simulator --data DATA
+python benchmarks/mapf.py paper-network
+python benchmarks/mapf.py ray-workers
+python benchmarks/mapf.py many-agents --data DATA
+python benchmarks/mapf.py pogema --data DATA
+python benchmarks/mapf.py movingai --data DATA
+python benchmarks/mapf.py svo --data DATA
+"""
+
+import json
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import tyro
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+import mapf_ppo_ray as mapf
+from common import machine
+from envs.mapf import baselines
+from envs.mapf.files import read_map
+from envs.mapf.maps import place
+from envs.mapf.worlds import Rules, Worlds
+
+_MAPS = "random-32-32-10", "random-32-32-20", "room-32-32-4", "maze-32-32-2", "warehouse-10-20-10-2-1"
+_POLICIES: dict[str, dict[str, Any]] = {"trained": {}, "shielded": {"shield": True}, "pibt": {"policy": "pibt"}}
+
+
+def _evaluate(*names: str, **flags: Any) -> dict[str, float]:
+    result = mapf.evaluate(mapf.EvalArgs(**flags))
+    return {name: round(result[name], 3) for name in names}
+
+
+def simulator(data: Path, count: int = 16, steps: int = 128) -> dict[str, Any]:
+    """Steps of a world per second on one core, with observations, partners and blocking, under noisy greedy moves."""
+    walls, rng, results = read_map(data / "movingai" / "random-32-32-10.map"), np.random.default_rng(0), {}
+    for agents in (8, 32, 128):
+        worlds, clock = Worlds.of([place(rng, walls, agents) for _ in range(count)], Rules(), rng), []
+        for _ in range(steps + 1):  # the first compiles
+            merit, svo = baselines.noisy_greedy(worlds, rng)
+            action, began = merit.argmax(-1), time.perf_counter()
+            worlds.step(action, svo, rng)
+            worlds.observe()
+            clock.append(time.perf_counter() - began)
+        results[f"{agents} agents"] = count * steps / sum(clock[1:])
+    return results
+
+
+def paper_network(minibatches: int = 4) -> dict[str, Any]:
+    """The paper's settings: acting on one thread, minibatches on all, and an iteration at those rates."""
+    paper, args = mapf.Args(), mapf.Args(num_envs=2, num_steps=128, num_minibatches=1, update_epochs=minibatches)
+    worker = mapf.Worker(args)
+    network, optimizer = worker.network, torch.optim.Adam(worker.network.parameters(), 1e-5, fused=True)
+    weights, clock = mapf.snapshot(network, optimizer, []), []
+    for _ in range(2):  # the first warms up
+        clock = [time.perf_counter()]
+        rollout = worker.run(weights, {}, 0, 0)[0]
+        clock.append(time.perf_counter())
+        mapf.update(args, network, optimizer, [rollout], 0, lambda _: None)
+        clock.append(time.perf_counter())
+    acting, minibatch = 256 / (clock[1] - clock[0]), (clock[2] - clock[1]) / minibatches
+    seconds = paper.iteration_steps / acting / machine.cores() + paper.update_epochs * paper.num_minibatches * minibatch
+    return {"acting_steps_per_second": acting, "seconds_per_minibatch": minibatch, "seconds_per_iteration": seconds}
+
+
+def ray_workers(iterations: int = 15) -> dict[str, Any]:
+    """Rollout steps per second with the cpu preset, in this process and through one and two Ray workers."""
+    results = {}
+    for count in (0, 1, 2):
+        args = mapf.Args(preset="cpu", num_workers=count)
+        weights = {f"params/{name}": x.numpy() for name, x in mapf.make_network(args).state_dict().items()}
+        tasks: list[Any] = [{}] * args.num_tasks
+        with mapf.workers(args) as collect:
+            clock = []
+            for iteration in range(iterations + 1):  # the first starts the workers
+                tasks = [saved for _, saved in collect(weights, tasks, iteration)]
+                clock.append(time.perf_counter())
+        results[f"{count} workers"] = iterations * args.iteration_steps / (clock[-1] - clock[0])
+    return results
+
+
+def many_agents(data: Path) -> dict[str, Any]:
+    """The bundled policy on the warehouse map with random starts and goals, on one core."""
+    torch.set_num_threads(1)
+    task = dict(map=data / "movingai" / f"{_MAPS[-1]}.map", episodes=1, max_steps=128)
+    _evaluate(**task, num_agents=1)  # loads the compiled code
+    return {f"{agents} agents": _evaluate("ms_per_step", **task, num_agents=agents) for agents in (100, 300, 1000)}
+
+
+def pogema(
+    data: Path, checkpoint: Path | None = None, policies: tuple[str, ...] = (*_POLICIES, "greedy")
+) -> dict[str, Any]:
+    """Success on POGEMA's validation sets within 128 steps."""
+    return {
+        f"{policy}, {name}": {
+            agents: _evaluate(
+                "score", instances=data / "pogema" / f"{name}.jsonl", num_agents=agents, max_steps=128,
+                checkpoint=checkpoint, **_POLICIES.get(policy, {"policy": policy}),
+            )["score"]
+            for agents in (8, 16, 32, 64)
+        }
+        for policy in policies
+        for name in ("random", "mazes")
+    }  # fmt: skip
+
+
+def movingai(data: Path, seeds: int = 5) -> dict[str, Any]:
+    """Each map's scenario random-1 within 512 steps: runs solved, their sum of costs over its bound, and arrivals."""
+    results = {}
+    for name in _MAPS:
+        files = dict(map=data / "movingai" / f"{name}.map", scen=data / "movingai" / f"{name}-random-1.scen")
+        for agents in (8, 32, 128):
+            for policy, flags in _POLICIES.items():
+                wanted = "score", "sum_of_costs", "sum_of_costs_lower_bound", "arrival_rate"
+                runs = [
+                    _evaluate(*wanted, **files, **flags, num_agents=agents, max_steps=512, seed=n) for n in range(seeds)
+                ]
+                ratios = [run["sum_of_costs"] / run["sum_of_costs_lower_bound"] for run in runs if run["score"]]
+                results[f"{name}, {agents}, {policy}"] = {
+                    "solved": len(ratios),
+                    "cost_ratio": round(np.mean(ratios), 2) if ratios else None,
+                    "arrival_rate": round(np.mean([run["arrival_rate"] for run in runs]), 3),
+                }
+    return results
+
+
+def svo(
+    data: Path,
+    steps: int = 100_000,
+    seeds: tuple[int, ...] = (0, 1, 2),
+    forms: tuple[str, ...] = ("learned", "held", "fixed", "random", "none"),
+) -> dict[str, Any]:
+    """Short runs of the cpu preset on one core with each form of SVO, scored on POGEMA at 32 agents."""
+    results = {}
+    for form in forms:
+        flags: dict[str, Any] = {"svo_hold": 8} if form == "held" else {"svo": form}
+        flags |= dict(preset="cpu", total_timesteps=steps, num_envs=32, envs_per_task=32, num_workers=0, num_threads=1)
+        for seed in seeds:
+            with tempfile.TemporaryDirectory() as folder:
+                mapf.train(mapf.Args(run_dir=Path(folder), seed=seed, **flags))
+                task = dict(checkpoint=Path(folder, "checkpoints", "latest.safetensors"), num_agents=32, max_steps=128)
+                results[f"{form}, seed {seed}"] = {
+                    name: _evaluate("score", "collisions", instances=data / "pogema" / f"{name}.jsonl", **task)
+                    for name in ("random", "mazes")
+                }
+    return results
+
+
+if __name__ == "__main__":
+    every = simulator, paper_network, ray_workers, many_agents, pogema, movingai, svo
+    benchmarks = {each.__name__.replace("_", "-"): each for each in every}
+    print(json.dumps(tyro.extras.subcommand_cli_from_dict(benchmarks), indent=2))

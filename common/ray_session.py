@@ -1,0 +1,60 @@
+"""Starting Ray so that it talks to nothing but this machine, or joining the cluster that the user names."""
+
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+from types import ModuleType
+from unittest import mock
+
+from common.errors import UserError, import_optional, require
+
+_QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}
+_LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # despite its name, also on Linux; read once, at import
+_MIN_STORE_BYTES = 100 * 2**20
+
+
+def check_installed() -> None:
+    """Without importing Ray, which must wait for its settings."""
+    require(find_spec("ray"), "workers need the optional package ray: pip install ray, or give --num-workers 0")
+
+
+@contextmanager
+def ray_session(address: str | None, cpus: int, store_bytes: int, code: Sequence[Path]) -> Iterator[ModuleType]:
+    """Yield the `ray` module, connected. `code` is what a cluster's workers need to import."""
+    with ExitStack() as cleanup:
+        cleanup.enter_context(mock.patch.dict(os.environ, _QUIET if address else _QUIET | _LOOPBACK))
+        ray = import_optional("ray", "--num-workers above 0")
+        require(not ray.is_initialized(), "Ray is already connected in this process: call ray.shutdown() first")
+        cleanup.callback(ray.shutdown)
+        if address:
+            _join(ray, address, code)
+        else:
+            _start(ray, cpus, store_bytes)
+        yield ray
+
+
+def _start(ray: ModuleType, cpus: int, store_bytes: int) -> None:
+    require(
+        not ray._private.ray_constants.ENABLE_RAY_CLUSTER,
+        "Ray was imported earlier and would listen beyond this machine: set RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0 first",
+    )
+    os.environ["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))  # workers import what this process can
+    os.environ.setdefault("RAY_worker_niceness", "0")  # at Ray's 15, any other busy program starves the workers
+    # The API server probes cloud metadata addresses, and no setting stops it. Ray tolerates its absence.
+    # Looking for TPUs can ask a metadata server too, so their number is given.
+    with mock.patch.object(ray._private.services, "start_api_server", return_value=(None, None)):
+        ray.init(
+            address="local", include_dashboard=False, num_cpus=cpus, num_gpus=0, resources={"TPU": 0},
+            object_store_memory=max(store_bytes, _MIN_STORE_BYTES), logging_level="error",
+        )  # fmt: skip
+
+
+def _join(ray: ModuleType, address: str, code: Sequence[Path]) -> None:
+    require(address != "local", "drop --ray-address local: without the flag, a local Ray is started")
+    try:
+        ray.init(address=address, runtime_env={"py_modules": list(map(str, code))}, logging_level="error")
+    except (ConnectionError, ValueError, RuntimeError) as error:
+        raise UserError(f"cannot join the Ray cluster at {address}: {str(error).splitlines()[0]}") from None

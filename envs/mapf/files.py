@@ -1,0 +1,162 @@
+"""Reading instances: MovingAI's maps and scenarios, and fixed sets in JSON lines."""
+
+import json
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from common.errors import UserError, require
+from envs.mapf.maps import MAX_SIDE, Instance, check_size, components
+
+_MAX_FILE_BYTES = 256 * 2**20
+_FREE, _BLOCKED = ".GS", "@OTW"
+_SIZE_LINE = re.compile(r"(height|width)[\s:=,;]+(\d{1,9})[\s,;]*", re.IGNORECASE)
+_NUMBERS = re.compile(r"(-?\d{1,9}(\.0*)? ){6}[-+\d.,e]+", re.IGNORECASE)
+_SWAPPED = ". Its x and y look swapped: x is the column and y the row, from 0 at the top left"
+
+
+def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
+    """The lines that are not empty, without the space around them."""
+    require(path.is_file(), f"there is no file at {path}")
+    require(path.stat().st_size <= _MAX_FILE_BYTES, f"{path} is larger than the limit of 256 MiB")
+    try:
+        lines = path.read_text(encoding="utf-8-sig").split("\n")
+    except UnicodeDecodeError:
+        raise UserError(f"{path} is not UTF-8 text: save it as UTF-8") from None
+    return ((number, line.strip()) for number, line in enumerate(lines, 1) if line.strip(" \t,;"))
+
+
+def read_map(path: Path) -> np.ndarray:
+    """The walls of a .map file, [H, W]."""
+    lines, sizes = numbered_lines(path), {}
+    for _, line in lines:
+        if match := _SIZE_LINE.fullmatch(line):
+            sizes[match[1].lower()] = int(match[2])
+        elif line.lower() == "map" and sizes:
+            break
+    else:
+        raise UserError(f"{path} is not a MovingAI map: it must have the lines `height H`, `width W` and `map`")
+    require(len(sizes) == 2, f"{path} lacks its `{'width' if 'height' in sizes else 'height'}` line")
+    rows, height, width = [(f"{path}, line {number}", row) for number, row in lines], sizes["height"], sizes["width"]
+    require(
+        1 <= min(height, width) <= max(height, width) <= MAX_SIDE, f"{path}: the limit is 1 to {MAX_SIDE} cells a side"
+    )
+    if height != width and len(rows) == width and len(rows[0][1]) == height:
+        raise UserError(f"{rows[0][0]}: {width} rows of {height} cells begin here, so height and width look swapped")
+    walls = _parse_rows(rows[:height], width)
+    last = rows[-1][0] if rows else path
+    require(len(rows) >= height, f"{last}: the map ends after {len(rows)} rows, but its height is {height}")
+    if len(rows) > height:
+        raise UserError(f"{rows[height][0]}: the map has more rows than its height of {height}")
+    return walls
+
+
+def _parse_rows(rows: Sequence[tuple[str, str]], width: int) -> np.ndarray:
+    for place, row in rows:
+        if unknown := re.search(f"[^{_FREE}{_BLOCKED}]", row, re.IGNORECASE | re.ASCII):
+            raise UserError(f"{place}: unknown cell {unknown[0]!r}; free cells are {_FREE} and walls are {_BLOCKED}")
+        require(len(row) == width, f"{place}: the row has {len(row)} cells, but the map's width is {width}")
+    cells = np.frombuffer("".join(row for _, row in rows).upper().encode(), np.uint8)
+    return np.isin(cells, list(_BLOCKED.encode())).reshape(len(rows), width)
+
+
+def read_scenario(path: Path, walls: np.ndarray, num_agents: int | None = None) -> Instance:
+    """The first rows of a .scen file, or all of them."""
+    lines, table = _scenario_rows(path, num_agents)
+    require(lines, f"{path} has no agents: a row is bucket, map, width, height, start x, y, goal x, y, length")
+    count = len(lines) if num_agents is None else num_agents
+    require(
+        count <= len(lines), f"{path}, line {lines[-1]}: it ends after {len(lines)} agents; lower --num-agents {count}"
+    )
+    check_size(walls.shape, count)
+    points = table[:, 2:].reshape(-1, 2, 2)[..., ::-1]  # [rows, start or goal, row or col]
+    swapped = not _on_free_cells(walls, points).all() and _on_free_cells(walls, points[..., ::-1]).all()
+    instance, hint = Instance(walls, points[:count, 0], points[:count, 1]), _SWAPPED if swapped else ""
+    if fault := _first_fault(instance, [f"line {line}" for line in lines]):
+        raise UserError(f"{path}, {fault}{hint}")
+    for line, (width, height) in zip(lines, table[:count, :2].tolist(), strict=False):
+        require(
+            (height, width) in (walls.shape, (0, 0)),
+            f"{path}, line {line}: it is for a map {width} wide and {height} high, but this one is {walls.shape[1]} "
+            f"wide and {walls.shape[0]} high{_SWAPPED if (width, height) == walls.shape else ''}",
+        )
+    if swapped:
+        print(f"warning: later rows of {path} are not on free cells{hint}", file=sys.stderr)
+    return instance
+
+
+def _scenario_rows(path: Path, needed: int | None) -> tuple[list[int], np.ndarray]:
+    """The line numbers, and rows of width, height, start x, start y, goal x and goal y."""
+    lines: list[int] = []
+    rows = []
+    for number, line in numbered_lines(path):
+        text = line.replace('"', "")
+        splits = ([field for field in re.split(between, text) if field] for between in (r"[\s;]+", r"[\s,]+"))
+        fields = next((each for each in splits if len(each) >= 8 and _NUMBERS.fullmatch(" ".join(each[-7:]))), None)
+        if fields:  # counted from the end, since the map's name may hold anything
+            lines.append(number)
+            rows.append([int(float(field)) for field in fields[-7:-1]])
+        elif line.lower().startswith("version") or line.startswith("#"):
+            continue
+        elif lines or re.match(r"\d+[\s,;].*[\s,;]-?\d+[\s,;]+-?\d", text):  # else a title, or the columns' names
+            require(
+                needed is not None and len(lines) >= needed,
+                f"{path}, line {number}: expected bucket, map, width, height, start x, y, goal x, y and length",
+            )
+    return lines, np.array(rows, np.int64).reshape(-1, 6)
+
+
+def _on_free_cells(walls: np.ndarray, points: np.ndarray) -> np.ndarray:
+    inside = ((points >= 0) & (points < walls.shape)).all(-1)
+    return inside & ~walls[points[..., 0] * inside, points[..., 1] * inside]
+
+
+def _first_fault(instance: Instance, names: Sequence[str], as_xy: bool = True) -> str | None:
+    region, (height, width) = components(instance.walls), instance.walls.shape
+    used: dict[tuple[str, int, int], str] = {}
+    for name, start, goal in zip(names, instance.starts.tolist(), instance.goals.tolist(), strict=False):
+        for kind, (row, col) in (("start", start), ("goal", goal)):
+            subject = f"{name}: the {kind} " + (f"(x {col}, y {row})" if as_xy else f"(row {row}, col {col})")
+            if not (0 <= row < height and 0 <= col < width):
+                return f"{subject} is off the map, which is {width} wide and {height} high"
+            if instance.walls[row, col]:
+                return f"{subject} is on a wall"
+            if used.setdefault((kind, row, col), name) != name:
+                return f"{subject} is a duplicate of that of {used[kind, row, col]}"
+        if region[tuple(start)] != region[tuple(goal)]:
+            return f"{subject} is unreachable from its start"
+    return None
+
+
+def read_instances(path: Path, num_agents: int | None = None) -> list[Instance]:
+    """Lines of JSON with `grid` (rows of text), and `starts` and `goals` as [row, col]. Takes the first agents."""
+    instances = [_parse_instance(f"{path}, line {number}", line, num_agents) for number, line in numbered_lines(path)]
+    require(instances, f"{path} has no instances")
+    require(len({len(each.starts) for each in instances}) == 1, f"{path} mixes numbers of agents: give --num-agents")
+    return instances
+
+
+def _parse_instance(place: str, line: str, num_agents: int | None) -> Instance:
+    expected = (
+        f"{place}: expected a JSON object with `grid` (rows of text) and as many `starts` as `goals` ([row, col])"
+    )
+    try:
+        fields = {name.lower(): value for name, value in json.loads(line).items()}
+        grid = fields["grid"].split() if isinstance(fields["grid"], str) else [row.strip() for row in fields["grid"]]
+        points, width = np.array([fields["starts"], fields["goals"]]), len(grid[0])
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        raise UserError(expected) from None
+    require(points.ndim == 3 and points.shape[2] == 2 and points.dtype.kind == "i", expected)
+    require(1 <= width <= MAX_SIDE and len(grid) <= MAX_SIDE, f"{place}: the limit is 1 to {MAX_SIDE} cells a side")
+    walls = _parse_rows([(f"{place}, row {index}", row) for index, row in enumerate(grid)], width)
+    count = num_agents or points.shape[1]
+    require(count <= points.shape[1], f"{place}: it has only {points.shape[1]} agents; lower --num-agents {count}")
+    check_size(walls.shape, count)
+    instance = Instance(walls, points[0, :count], points[1, :count])
+    if fault := _first_fault(instance, [f"agent {agent}" for agent in range(count)], as_xy=False):
+        swapped = not _on_free_cells(walls, points).all() and _on_free_cells(walls, points[..., ::-1]).all()
+        raise UserError(f"{place}, {fault}{'. Rows and columns look swapped' if swapped else ''}")
+    return instance

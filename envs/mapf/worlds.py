@@ -1,0 +1,192 @@
+"""The simulator: B worlds of N agents each, in flat arrays."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from common.errors import require
+from envs.mapf.conflicts import REACH, count_blocked, resolve
+from envs.mapf.hints import draw_hints
+from envs.mapf.maps import Instance
+from envs.mapf.routes import choose_partners, guide
+from envs.mapf.views import draw_planes, draw_vectors
+
+NUM_ACTIONS, NUM_LEVELS = 5, 10
+PROSOCIAL = NUM_LEVELS - 1
+_UNDO = np.array([0, 3, 4, 1, 2], np.int8)
+
+
+class Rules(NamedTuple):
+    view: int = 9
+    hints: bool = False
+    blocking: bool = True  # count the agents that a parked one blocks
+    parked_yield: bool = True  # an agent on its goal is forced to the most prosocial level
+    step_cost: float = 0.3
+    collision_cost: float = 2.0
+    blocking_cost: float = 1.0
+    progress_reward: float = 0.0
+
+
+class Observation(NamedTuple):
+    planes: np.ndarray  # [B, N, 9, V, V] bytes
+    hints: np.ndarray  # [B, N, NUM_HINTS or 0] bytes
+    vector: np.ndarray  # [B, N, 7]
+    svo: np.ndarray  # [B, N, 10] the last step's distribution over levels
+    partner: np.ndarray  # [B, N]
+    frame: np.ndarray  # [B, N, 5] the world's action for each of the view's
+
+
+class Outcome(NamedTuple):
+    reward: np.ndarray  # [B, N] each agent's own
+    valid: np.ndarray  # [B, N, 5] the valid-action target
+    blocked: np.ndarray  # [B, N] agents blocked by waiting on the goal
+    hit_wall: np.ndarray  # [B, N]
+    blamed: np.ndarray  # [B, N]
+    left_goal: np.ndarray  # [B, N]
+
+
+class Worlds:
+    """Every attribute named in `_SAVED` and `_DERIVED` is an array with a row for each world."""
+
+    _SAVED = ("walls", "cells", "goals", "svo", "partner", "back", "nearest", "stalled", "urgency", "time")
+    _DERIVED = ("occupant", "closer", "remaining")
+
+    def __init__(self, count: int, num_agents: int, shape: tuple[int, ...], rules: Rules) -> None:
+        """Empty worlds with room for maps up to `shape`."""
+        self.rules, self._margin = rules, max(REACH, rules.view // 2)
+        self._height, self._width = (side + 2 * self._margin for side in shape)
+        self.offsets = np.array([0, 1, self._width, -1, -self._width], np.int32)  # what each action adds to a cell
+        agents, area = (count, num_agents), self._height * self._width
+        self.walls = np.ones((count, area), bool)
+        self.occupant = np.full((count, area), -1, np.int32)
+        self.closer = np.zeros((*agents, area), np.uint8)  # see routes.py
+        self.cells, self.goals, self.partner, self.remaining = np.zeros((4, *agents), np.int32)
+        self.svo = np.zeros((*agents, NUM_LEVELS), np.float32)
+        self.back = np.zeros(agents, np.int8)  # the action that undoes the last move; 0 after none
+        self.nearest, self.stalled = np.zeros((2, *agents), np.int32)  # the least distance so far, and steps since
+        self.urgency = np.zeros(agents)  # PIBT's priority: steps since the goal, plus a fixed fraction
+        self.time = np.zeros(count, np.int32)
+
+    @classmethod
+    def of(cls, instances: Sequence[Instance], rules: Rules, rng: np.random.Generator) -> Self:
+        shape = tuple(np.max([instance.walls.shape for instance in instances], axis=0).tolist())
+        worlds = cls(len(instances), len(instances[0].starts), shape, rules)
+        for world, instance in enumerate(instances):
+            worlds.reset(world, instance, rng)
+        return worlds
+
+    @property
+    def on_goal(self) -> np.ndarray:  # [B, N]
+        return self.cells == self.goals
+
+    @property
+    def mean_level(self) -> np.ndarray:  # [B, N]
+        return (self.svo * np.arange(NUM_LEVELS, dtype=np.float32)).sum(-1)
+
+    def rows_and_cols(self, cells: np.ndarray) -> np.ndarray:  # [...] -> [..., 2]
+        return np.stack(np.divmod(cells, self._width), axis=-1) - self._margin
+
+    def reset(self, world: int, instance: Instance, rng: np.random.Generator) -> None:
+        walls, margin = self.walls[world].reshape(self._height, self._width), self._margin
+        walls[:] = True
+        walls[margin : margin + instance.walls.shape[0], margin : margin + instance.walls.shape[1]] = instance.walls
+        for cells, points in ((self.cells, instance.starts), (self.goals, instance.goals)):
+            inside = ((points >= 0) & (points < instance.walls.shape)).all()
+            cells[world] = (points[:, 0] + margin) * self._width + points[:, 1] + margin
+            require(inside and not self.walls[world, cells[world]].any(), "a start or goal is not on a free cell")
+        self._derive(world)
+        require((self.remaining[world] >= 0).all(), "an agent cannot reach its goal")
+        require((self.occupant[world] >= 0).sum() == len(instance.starts), "two agents start in one cell")
+        self.svo[world], self.back[world], self.stalled[world], self.time[world] = 1 / NUM_LEVELS, 0, 0, 0
+        self.nearest[world], self.urgency[world] = self.remaining[world], rng.random(len(instance.starts))
+        self.partner[world] = np.arange(len(instance.starts))
+        self._choose_partners(slice(world, world + 1), rng)
+
+    def renew_goal(self, world: int, agent: int, share: float) -> bool:
+        """Send an agent that is on its goal to the cell at this share of all that it can reach, if there is one."""
+        reachable, one = np.flatnonzero(self.closer[world, agent]), (world, slice(agent, agent + 1))
+        if len(reachable):
+            self.goals[one] = reachable[int(share * len(reachable))]
+            distance = guide(self.walls[world], self.offsets, self.cells[one], self.goals[one], self.closer[one])
+            self.remaining[one] = self.nearest[one] = distance
+        return len(reachable) > 0
+
+    def observe(self) -> Observation:
+        layout = self.walls, self.occupant, self.closer, self.offsets, self.cells, self.goals
+        if self.rules.hints:
+            hints, frames = draw_hints(*layout, self.remaining, self.stalled, self.back, self.partner)
+        else:
+            hints = np.zeros((*self.cells.shape, 0), np.uint8)
+            frames = np.tile(np.arange(NUM_ACTIONS, dtype=np.int8), (*self.cells.shape, 1))
+        planes = draw_planes(*layout, self.mean_level, frames, self.rules.view // 2)
+        vector = draw_vectors(self._width, self.cells, self.goals, self.back, frames)
+        return Observation(planes, hints, vector, self.svo.copy(), self.partner.astype(np.int64), frames)
+
+    def step(
+        self, action: np.ndarray, svo: np.ndarray, rng: np.random.Generator, luck: np.ndarray | None = None
+    ) -> Outcome:
+        """Try the actions [B, N], with distributions over levels [B, N, 10]. `luck` overrides the drawn tie-break."""
+        rules, was_on_goal, worlds = self.rules, self.on_goal, np.arange(len(self.cells))[:, None]
+        self.svo[:] = svo
+        if rules.parked_yield:
+            self.svo[was_on_goal] = np.arange(NUM_LEVELS) == PROSOCIAL
+        aimed = self.cells + self.offsets[action]
+        hit_wall = self.walls[worlds, aimed]
+        targets, luck = np.where(hit_wall, self.cells, aimed), rng.random(action.shape) if luck is None else luck
+        moves, blamed = resolve(self.occupant, self.offsets, self.cells, targets, self.mean_level, luck)
+        parked = was_on_goal & (action == 0) & ~blamed & rules.blocking
+        blocked = count_blocked(self.walls, self.occupant, self.closer, self.offsets, self.cells, parked)
+
+        valid = ~self.walls[worlds[..., None], self.cells[..., None] + self.offsets]
+        valid &= (self.back[..., None] != np.arange(NUM_ACTIONS)) | (self.back[..., None] == 0)
+        valid[blamed & ~hit_wall, action[blamed & ~hit_wall]] = False
+
+        distance = self.remaining.copy()
+        self._move(np.where(moves, action, 0))
+        self._choose_partners(slice(None), rng)
+        cost = np.where(self.on_goal, rules.blocking_cost * blocked, rules.step_cost)
+        cost = np.where(hit_wall | blamed, rules.collision_cost, cost)
+        reward = (rules.progress_reward * (distance - self.remaining) - cost).astype(np.float32)
+        return Outcome(reward, valid, blocked, hit_wall, blamed, was_on_goal & moves)
+
+    def take(self, which: np.ndarray) -> Self:
+        """A copy of some of the worlds."""
+        part = copy.copy(self)
+        vars(part).update({name: getattr(self, name)[which] for name in self._SAVED + self._DERIVED})
+        return part
+
+    def tensors(self) -> dict[str, np.ndarray]:
+        return {name: getattr(self, name).copy() for name in self._SAVED}
+
+    def restore(self, tensors: Mapping[str, np.ndarray]) -> None:
+        for name in self._SAVED:
+            getattr(self, name)[:] = tensors[name]
+        for world in range(len(self.cells)):
+            self._derive(world)
+
+    def _derive(self, world: int) -> None:
+        cells = self.cells[world]
+        self.occupant[world] = -1
+        self.occupant[world, cells] = np.arange(len(cells))
+        self.remaining[world] = guide(self.walls[world], self.offsets, cells, self.goals[world], self.closer[world])
+
+    def _move(self, action: np.ndarray) -> None:
+        worlds, agents = np.indices(action.shape, sparse=True)
+        nearer = self.closer[worlds, agents, self.cells] >> action & 1
+        self.occupant[worlds, self.cells] = -1
+        self.cells += self.offsets[action]
+        self.occupant[worlds, self.cells] = agents
+        self.remaining += (action != 0) - 2 * nearer
+        self.stalled[:] = np.where((self.remaining < self.nearest) | self.on_goal, 0, self.stalled + 1)
+        np.minimum(self.nearest, self.remaining, out=self.nearest)
+        self.urgency[:] = np.where(self.on_goal, self.urgency % 1, self.urgency + 1)
+        self.back[:] = _UNDO[action]
+        self.time += 1
+
+    def _choose_partners(self, some: slice, rng: np.random.Generator) -> None:
+        luck = rng.random(self.cells[some].shape)
+        choose_partners(
+            self.closer[some], self.offsets, self.cells[some], self.remaining[some], luck, self.partner[some]
+        )

@@ -1,0 +1,195 @@
+"""SYLPH's network, rollouts and loss, against the original's outputs and against their definitions."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from launching import rows
+from mapf_helpers import DATA, instance, paper_network_and_inputs, world
+from numpy.testing import assert_allclose, assert_array_equal
+
+import mapf_ppo_ray as mapf
+from common import toom_cook
+from envs.mapf.episodes import Episodes
+
+CPU = torch.device("cpu")
+
+
+def smoke(**changes):
+    return mapf.Args(preset="smoke", num_workers=0, num_threads=1, total_timesteps=10_000, **changes)
+
+
+def played(args):
+    """A network, and one of its rollouts as tensors."""
+    network = mapf.make_network(args)
+    weights = {f"params/{name}": x.numpy() for name, x in network.state_dict().items()}
+    rollout, _ = mapf.Worker(args).run(weights, {}, 0, 0)
+    return network, mapf.join([rollout.seen], CPU), mapf.join([rollout.steps], CPU)
+
+
+@pytest.mark.parametrize("learning", [False, True])
+def test_the_paper_network_computes_the_originals_function(learning):
+    network, seen, _ = paper_network_and_inputs()
+    with torch.set_grad_enabled(learning):
+        moves, levels, values, blocking = (x.detach() for x in network(seen))
+    got = dict(moves=moves[:, :, 0], svo=levels.softmax(-1), value=values[..., 0], blocking=blocking.sigmoid())
+    for name, expected in np.load(DATA / "network_forward.npz").items():
+        assert_allclose(got[name], expected, atol=5e-5, err_msg=name)
+
+
+@given(st.integers(1, 31), st.integers(2, 3), st.integers(0, 99))
+def test_toom_cook_is_a_convolution(size, taps, seed):
+    x, w = np.random.default_rng(seed).normal(size=size), np.random.default_rng(seed + 100).normal(size=taps)
+    signal, kernel, back = toom_cook.transforms(size, taps, padding=1)
+    assert_allclose(back @ ((signal @ x) * (kernel @ w)), np.correlate(np.pad(x, 1), w), atol=1e-12)
+
+
+@given(st.integers(1, 9), st.integers(0, 999))
+def test_messages_equal_the_normalised_adjacency_times_the_features(count, seed):
+    rng = np.random.default_rng(seed)
+    partners, x = rng.integers(count, size=(3, count)), rng.normal(size=(3, count, 4))
+    got = mapf.message_hops(torch.tensor(x), torch.tensor(partners)).view(3, count, 3, 4)
+    for index, partner in enumerate(partners):
+        linked = np.zeros((count, count))
+        linked[range(count), partner] = linked[partner, range(count)] = 1
+        for hop, matrix in enumerate((np.eye(count), linked, linked @ linked)):
+            scale = np.diag(matrix.sum(1) ** -0.5)
+            assert_allclose(got[index, :, hop], scale @ matrix @ scale @ x[index], atol=1e-12)
+
+
+@pytest.mark.parametrize(
+    "changes", [{}, {"svo_hold": 3}, {"network": "small", "hints": False}, {"view": 9, "width": 128}]
+)
+def test_ratios_begin_at_one_and_every_weight_gets_a_gradient(changes):
+    args = smoke(**changes, num_agents=6, num_steps=16)
+    network, seen, steps = played(args)
+    with torch.no_grad():
+        assert_allclose(network(seen).values, steps.value, atol=1e-5)
+    assert mapf.minibatch_gradient(args, network, seen, steps)["ratio_error"] < 1e-5
+    assert [name for name, x in network.named_parameters() if not x.grad.abs().max() > 1e-9] == []
+    assert (network.heads.weight.grad[:18].abs().amax(1) > 0).all()
+
+
+def test_chunks_add_up_to_the_whole_minibatch(monkeypatch):
+    (network, seen, steps), gradients = played(smoke()), []
+    for size in (100, 3):
+        monkeypatch.setattr(mapf, "chunk_steps", lambda *_, size=size: size)
+        mapf.minibatch_gradient(smoke(), network, seen, steps)
+        gradients.append(torch.cat([x.grad.flatten() for x in network.parameters()]))
+    assert_allclose(*gradients, atol=2e-5)
+
+
+def test_the_loss_equals_its_formula_agent_by_agent():
+    args, rng = smoke(svo_hold=2), np.random.default_rng(0)
+    network, seen, steps = played(args)
+    log_prob, value = (x + torch.tensor(rng.normal(0, 0.3, x.shape)).float() for x in (steps.log_prob, steps.value))
+    steps = steps._replace(log_prob=log_prob, value=value, blocking=torch.tensor(rng.random(steps.level.shape) < 0.3))
+    moves, levels, values, blocking = (x.detach().double().numpy() for x in network(seen))
+    old = mapf.Steps(*(x.numpy() for x in steps))
+    scaled = (old.advantage - old.advantage.mean((0, 1))) / (old.advantage.std((0, 1)) + 1e-6)
+
+    def surrogate(logits, choice, before, advantage):
+        p = np.exp(logits) / np.exp(logits).sum()
+        ratio = p[choice] / np.exp(before)
+        return -min(ratio * advantage, np.clip(ratio, 0.8, 1.2) * advantage) + 0.01 * p @ np.log(p)
+
+    def bce(logit, target):
+        return np.mean(np.log1p(np.exp(np.where(target, -logit, logit))))
+
+    for_all, for_chosen = [], []
+    for i in np.ndindex(old.level.shape):
+        logits, returns = moves[i][old.level[i]], old.value[i] + old.advantage[i]
+        clipped = np.clip(values[i], old.value[i] - 0.2, old.value[i] + 0.2)
+        for_all.append(
+            surrogate(logits, old.action[i], old.log_prob[i][0], scaled[i][0])
+            + 0.08 * np.maximum((values[i] - returns) ** 2, (clipped - returns) ** 2).mean()
+            + 0.5 * (bce(logits, old.valid[i]) + bce(blocking[i], old.blocking[i]))
+        )
+        if old.chosen[i]:
+            for_chosen.append(surrogate(levels[i], old.level[i], old.log_prob[i][1], scaled[i][1]))
+    assert 0 < len(for_chosen) < len(for_all)
+    total = mapf.minibatch_gradient(args, network, seen, steps)["total"]
+    assert total.item() == pytest.approx(np.mean(for_all) + np.mean(for_chosen), abs=1e-4)
+
+
+@pytest.mark.parametrize("svo", ["learned", "none"])
+def test_advantages_are_direct_sums_that_bootstrap_a_time_out_but_not_a_success(svo):
+    args = smoke(num_agents=2, maps=("random",), sides=(2, 2), max_steps=5, num_steps=150, gae_lambda=0.7, svo=svo)
+    network, rng, log = mapf.make_network(args), np.random.default_rng(0), []
+
+    class Watched(Episodes):
+        def step(self, *inputs):
+            partner = self.worlds.partner[0].copy()
+            outcome, solved, timed_out = super().step(*inputs)
+            after = network(self.worlds.observe()).values[0].numpy()
+            log.append((outcome.reward[0], outcome.reward[0, partner], after * ~solved[0], solved[0], timed_out[0]))
+            return outcome, solved, timed_out
+
+    episodes = Watched(1, args.generator, args.rules, args.max_steps)
+    episodes.restart(np.array([True]), rng)
+    steps = mapf.play(args, network, episodes, rng).steps
+    own, partners, after, solved, timed_out = map(np.array, zip(*log, strict=True))
+    theta = np.radians(5.0 * steps.level)
+    streams = [(own + partners) / 2, np.cos(theta) * own + np.sin(theta) * partners] if svo == "learned" else [own, own]
+    reward, ended = np.stack(streams, -1), solved | timed_out
+    assert solved.sum() > 2 and timed_out.sum() > 2 and (own != partners).any()
+
+    def n_step(t, n):
+        return sum(0.95**k * reward[t + k] for k in range(n)) + 0.95**n * after[t + n - 1]
+
+    for t in range(150):
+        left = next(n for n in range(1, 151) if ended[t + n - 1] or t + n == 150)
+        target = sum(0.3 * 0.7 ** (n - 1) * n_step(t, n) for n in range(1, left)) + 0.7 ** (left - 1) * n_step(t, left)
+        assert_allclose(steps.advantage[t], target - steps.value[t], atol=1e-4)
+
+
+@pytest.mark.parametrize(("svo", "hold"), [("learned", 0), ("learned", 4), ("random", 4), ("fixed", 0), ("none", 0)])
+def test_each_form_of_svo(svo, hold):
+    args, rng = smoke(svo=svo, svo_hold=hold, svo_level=3, network="small"), np.random.default_rng(0)
+    network, history = mapf.make_network(args), []
+    worlds = world(instance(["....."], [[0, 0], [0, 2]], [[0, 4], [0, 2]]), **args.rules._asdict())
+    for _ in range(40):
+        history.append(mapf.decide(args, network, worlds, worlds.observe(), rng))
+        worlds.step(np.zeros((1, 2), int), history[-1].svo, rng)
+    level, chosen, shown, *_ = (np.concatenate(field) for field in zip(*history, strict=True))
+    assert (level[:, 1] == (0 if svo == "none" else 9)).all() and not chosen[:, 1].any()
+    assert_array_equal(chosen[:, 0], (np.arange(40) % max(hold, 1) == 0) & (svo == "learned"))
+    assert (shown[:, 0].max(-1) == 1).all() == (svo != "learned" or hold > 0)
+    if svo in ("fixed", "none"):
+        assert (level[:, 0] == (3 if svo == "fixed" else 0)).all()
+    else:
+        assert len(set(level[:, 0])) > 3 and (np.ptp(level[:, 0].reshape(10, 4), axis=1) == 0).all() == (hold == 4)
+    moves = network(worlds.observe()).moves
+    assert torch.equal(moves[:, :, 0], moves[:, :, 9]) == (not hold)
+
+
+def test_draws_follow_the_probabilities():
+    probabilities = np.array([0.5, 1e-30, 0.1, 0.15, 0.25])
+    drawn = mapf.draw(np.tile(np.log(probabilities), (40_000, 1)), np.random.default_rng(0))
+    assert_allclose(np.bincount(drawn) / len(drawn), probabilities, atol=0.01)
+
+
+def test_tasks_differ_from_each_other_and_carry_their_episodes_on():
+    args = smoke(max_steps=100, num_agents=6)
+    worker = mapf.Worker(args)
+    weights = {f"params/{name}": x.numpy().copy() for name, x in worker.network.state_dict().items()}
+    (_, first), (_, second) = (worker.run(weights, {}, 0, task) for task in range(2))
+    assert not np.array_equal(first["walls"], second["walls"])
+    later = worker.run(weights, first, 1, 0)[1]
+    assert np.array_equal(later["walls"], first["walls"]) and (later["time"] == 16).all()
+
+
+def test_it_learns_to_find_paths_and_runs_with_any_number_of_agents(tmp_path):
+    settings = dict(num_agents=6, maps=("random",), sides=(8, 8), width=64, num_envs=32, envs_per_task=32, num_steps=32)
+    mapf.train(
+        mapf.Args(preset="cpu", run_dir=tmp_path, num_workers=0, num_threads=1, total_timesteps=40_000, **settings)
+    )
+    assert max(row["losses/ratio_error"] for row in rows(tmp_path)) < 1e-5
+
+    def score(name="score", max_steps=48, **flags):
+        return mapf.evaluate(mapf.EvalArgs(checkpoint=tmp_path, max_steps=max_steps, **flags))[name]
+
+    crowded = dict(num_agents=12, sides=(12, 12))
+    assert score(**crowded) > score(**crowded, policy="greedy") + 0.2 and score(num_agents=1) > 0.97
+    assert score("arrival_rate", 128, num_agents=300, sides=(44, 44), density=(0, 0.1), episodes=1) > 0.4

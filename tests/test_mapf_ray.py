@@ -1,0 +1,105 @@
+"""Through real Ray: workers change the speed but not the result, whatever is killed."""
+
+import os
+import shutil
+import signal
+import sys
+from contextlib import suppress
+from unittest import mock
+
+import psutil
+import pytest
+from launching import MAPF, ROOT, assert_same_run, loopback_only, rows, running, succeed, wait_for_rows
+
+import mapf_ppo_ray as mapf
+from common.errors import UserError
+from common.ray_session import ray_session
+
+SETTINGS = dict(preset="smoke", total_timesteps=5760, num_steps=24, checkpoint_every=3, num_threads=1, svo_hold=2)
+FLAGS = [word for name, value in SETTINGS.items() for word in (f"--{name}", value)]
+
+
+@pytest.fixture(scope="module")
+def in_process(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("in_process")
+    mapf.train(mapf.Args(run_dir=folder, num_workers=0, **SETTINGS))
+    return folder
+
+
+def assert_all_end(processes):
+    alive = psutil.wait_procs(processes, timeout=60)[1]
+    assert len(processes) >= 3 and [each for each in alive if each.status() != psutil.STATUS_ZOMBIE] == []
+
+
+def kill_a_worker_at_work(family):
+    """Ray shows the running call in a worker's title."""
+    while True:
+        for process in family:
+            with suppress(psutil.ZombieProcess, psutil.NoSuchProcess):
+                if process.cmdline()[:1] == ["ray::Worker.run"]:
+                    return process.kill()
+        assert family[0].is_running()
+
+
+def test_killing_a_worker_or_the_script_changes_no_tensor_and_leaves_no_process(in_process, tmp_path):
+    with running(MAPF, *FLAGS, "--num-workers", 2, "--run-dir", tmp_path, prefix=loopback_only()) as process:
+        wait_for_rows(process, tmp_path, 2)
+        family = psutil.Process(process.pid).children(recursive=True)
+        listening = [each for member in family for each in member.net_connections() if each.status == "LISTEN"]
+        assert listening and {each.laddr.ip for each in listening} <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
+        kill_a_worker_at_work(family)
+        wait_for_rows(process, tmp_path, len(rows(tmp_path)) + 5)
+        family = psutil.Process(process.pid).children(recursive=True)
+    assert_all_end(family)
+    with running(MAPF, "--run-dir", tmp_path, "--resume", "--num-workers", 1, prefix=loopback_only()) as process:
+        wait_for_rows(process, tmp_path, 25)
+        family = psutil.Process(process.pid).children(recursive=True)
+        process.send_signal(signal.SIGTERM)
+        assert process.wait(120) == 143
+    assert_all_end(family)
+    assert len(rows(tmp_path)) < 40
+    mapf.train(mapf.Args(run_dir=tmp_path, resume=True, num_workers=0))
+    assert_same_run(in_process, tmp_path)
+
+
+def test_a_copy_of_the_script_joins_a_cluster(in_process, tmp_path):
+    copy, head = shutil.copy(MAPF, tmp_path / "my_idea.py"), tmp_path / "head.py"
+    head.write_text(f"""
+import os, subprocess, sys
+sys.path.insert(0, {str(ROOT)!r})
+from common.ray_session import ray_session
+sys.path.pop(0)  # so the cluster's workers find only the code that is sent to them
+with ray_session(None, 1, 0, []) as ray:
+    joining = ["--ray-address", ray.get_runtime_context().gcs_address]
+    os.environ["PYTHONPATH"] = {str(ROOT)!r}
+    subprocess.run([sys.executable, *sys.argv[1:], *joining], check=True)
+""")
+    flags = *FLAGS, "--num-workers", 1, "--run-dir", tmp_path / "run"
+    succeed(head, copy, *flags, prefix=loopback_only(), cwd=tmp_path)
+    assert_same_run(in_process, tmp_path / "run")
+
+
+def fake_ray(monkeypatch, imported_before):
+    ray = mock.MagicMock(**{"is_initialized.return_value": False})
+    ray._private.ray_constants.ENABLE_RAY_CLUSTER = imported_before
+    monkeypatch.setitem(sys.modules, "ray", ray)
+    return ray
+
+
+def test_a_local_start_turns_off_every_outside_contact(monkeypatch):
+    ray, seen, before = fake_ray(monkeypatch, imported_before=False), {}, dict(os.environ)
+    ray.init.side_effect = lambda **options: seen.update(
+        os.environ, **options, api=ray._private.services.start_api_server()
+    )
+    with ray_session(None, 2, 0, []):
+        assert seen["api"] == (None, None) and seen["address"] == "local" and seen["resources"] == {"TPU": 0}
+    switches = "RAY_USAGE_STATS_ENABLED", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "RAY_ENABLE_UV_RUN_RUNTIME_ENV"
+    assert [seen[name] for name in switches] == ["0"] * 3 and ray.shutdown.called and dict(os.environ) == before
+
+
+@pytest.mark.parametrize(("address", "message"), [(None, "imported earlier"), ("local", "drop --ray-address")])
+def test_an_unguarded_start_is_refused(address, message, monkeypatch):
+    ray = fake_ray(monkeypatch, imported_before=True)
+    with pytest.raises(UserError, match=message), ray_session(address, 1, 0, []):
+        pass
+    assert not ray.init.called
