@@ -45,7 +45,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         view=5, hints=True, collision_cost=0.8, progress_reward=0.3, network="small", width=192, message_width=16,
         total_timesteps=2_000_000, num_envs=64, envs_per_task=32, num_steps=32, update_epochs=1, checkpoint_every=50,
         learning_rate=1e-3, final_learning_rate=0.0, gae_lambda=0.7, value_clip=10.0, max_grad_norm=1.0,
-        vf_coef=0.2, valid_coef=0.2,
+        gamma=0.97, ent_coef=0.04, vf_coef=0.2, valid_coef=0.2,
     ),
     "smoke": dict(
         width=32, message_width=16, num_heads=2, view=5, hints=True, num_agents=3, sides=(5, 6), max_steps=10,
@@ -215,7 +215,7 @@ class Convolutions(nn.Module):
     def __init__(self, view: int, width: int) -> None:
         super().__init__()
         channels = [NUM_PLANES, *[width // 4] * 3, *[width // 2] * 3]
-        self.layers = nn.ModuleList(nn.Conv2d(*channels[i : i + 2], 3 if i < 3 else 2, padding=1) for i in range(6))
+        self.layers = nn.ModuleList(nn.Conv2d(channels[i], channels[i + 1], 3 - i // 3, padding=1) for i in range(6))
         self.out = nn.Linear(((view // 2 + 3) // 2) ** 2 * channels[-1], width - 12)
 
     def forward(self, x: Tensor) -> Tensor:  # [R, 9, V, V] -> [R, D - 12]
@@ -354,7 +354,7 @@ class Network(nn.Module):
         hops = message_hops(self.message(torch.cat([vector, svo], -1)).relu(), partner)
         sight, hints = self.sight(planes.flatten(0, 1).to(vector.dtype)), hints.flatten(0, 1).to(vector.dtype) / 255
         parts = sight, hints, torch.cat([self.vector(vector).relu().flatten(0, 1), self.listen(hops)], -1)
-        x = self.merge.bias  # part by part, so that no gradient is computed for raw inputs
+        x: Tensor = self.merge.bias  # part by part, so that no gradient is computed for raw inputs
         for part, weight in zip(parts, self.merge.weight.split([part.shape[1] for part in parts], 1), strict=True):
             x = torch.addmm(x, part, weight.T)
         x = self.summary((x + self.residual(x)).relu()).unflatten(0, partner.shape)
@@ -415,7 +415,8 @@ def decide(args: Args, network: Network, worlds: Worlds, seen: Observation, rng:
         level = np.full(worlds.cells.shape, args.svo_level if args.svo == "fixed" else 0)
     due = (worlds.time % max(args.svo_hold, 1) == 0)[:, None]
     forced = worlds.on_goal & worlds.rules.parked_yield
-    level = np.where(forced, PROSOCIAL, np.where(due, level, seen.svo.argmax(-1)))
+    np.copyto(worlds.held, level, casting="unsafe", where=due)
+    level = np.where(forced, PROSOCIAL, worlds.held).astype(np.int64)
     as_in_the_original = args.svo == "learned" and not args.svo_hold  # conflicts see the mean, not the draw
     svo = np.exp(level_log_probs) if as_in_the_original else np.eye(NUM_LEVELS, dtype=np.float32)[level]
     moves = prediction.moves_given(torch.as_tensor(level, device=prediction.moves.device)).log_softmax(-1)
@@ -501,7 +502,7 @@ def pick(options: np.ndarray, index: np.ndarray) -> np.ndarray:
 
 
 class Worker:
-    """Plays tasks. A result depends on the call's arguments alone, so any worker may play any task, or play it again."""
+    """Plays tasks. A result depends on the call's arguments alone, so any worker may play any task, or replay it."""
 
     def __init__(self, args: Args) -> None:
         machine.reuse_freed_memory()
@@ -548,6 +549,9 @@ def workers(args: Args, waiting: Callable[[], None] = lambda: None) -> Iterator[
     home = Path(machine.__file__).parents[1]
     code = [Path(__file__), home / "common", home / "envs"]
     with ray_session(args.ray_address, count, 3 * sum(memory_needs(args)[:2]), code) as ray:
+        cpus = int(ray.cluster_resources().get("CPU", 0))  # an actor that finds none would wait for ever
+        count = min(count, cpus) if args.num_workers is None else count
+        require(0 < count <= cpus, f"the cluster has {cpus} CPUs: add nodes, or lower --num-workers")
         remote_worker = ray.remote(num_cpus=1, max_restarts=-1, max_task_retries=10)(Worker)
         actors = [remote_worker.remote(args) for _ in range(count)]
 
@@ -730,9 +734,7 @@ def train(args: Args) -> dict[str, Any]:
     budget = args.num_iterations, args.iteration_steps
     run = Run[Tensors](args, dict, *budget, score_tag="charts/success_rate", score_episodes=2000)
     with run, workers(args, lambda: run.tick(0.0)) as collect:
-        run.say(
-            f"{count_workers(args)} Ray workers, and updates on the {device}. The simulator compiles on first use..."
-        )
+        run.say(f"Updates run on the {device}. The simulator compiles the first time, for about half a minute...")
         if run.saved:
             restore(network, optimizer, run.saved)
         tasks: Sequence[Tensors] = [named(run.saved or {}, f"tasks/{task}/") for task in range(args.num_tasks)]

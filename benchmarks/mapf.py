@@ -90,7 +90,6 @@ def many_agents(data: Path) -> dict[str, Any]:
     """The bundled policy on the warehouse map with random starts and goals, on one core."""
     torch.set_num_threads(1)
     task = dict(map=data / "movingai" / f"{_MAPS[-1]}.map", episodes=1, max_steps=128)
-    _evaluate(**task, num_agents=1)  # loads the compiled code
     return {f"{agents} agents": _evaluate("ms_per_step", **task, num_agents=agents) for agents in (100, 300, 1000)}
 
 

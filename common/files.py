@@ -20,6 +20,7 @@ def check_output_path(path: Path, flag: str, *suffixes: str) -> None:
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a scratch path to write to, which takes the place of `path` if the block succeeds."""
+    path = path.resolve()  # a link keeps pointing at it
     scratch = path.with_name(f".tmp-{path.name}")
     try:
         scratch.touch()

@@ -1,19 +1,30 @@
 """Starting Ray so that it talks to nothing but this machine, or joining the cluster that the user names."""
 
 import os
+import subprocess
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
 from unittest import mock
 
+import psutil
+
 from common.errors import UserError, import_optional, require
 
 _QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}
 _LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # despite its name, also on Linux; read once, at import
 _MIN_STORE_BYTES = 100 * 2**20
+_JANITOR = """
+import contextlib, psutil, sys
+family = [each for each in psutil.process_iter() if str(each.pid) in sys.argv[1:]]
+sys.stdin.read()
+for each in family:
+    with contextlib.suppress(psutil.Error):
+        each.kill()  # psutil first checks that the id has not passed to another process
+"""
 
 
 def check_installed() -> None:
@@ -32,7 +43,10 @@ def ray_session(address: str | None, cpus: int, store_bytes: int, code: Sequence
         if address:
             _join(ray, address, code)
         else:
+            others = set(psutil.Process().children(recursive=True))
             _start(ray, cpus, store_bytes)
+            cleanup.enter_context(_janitor(set(psutil.Process().children(recursive=True)) - others))
+            cleanup.callback(ray.shutdown)  # ahead of the janitor
         yield ray
 
 
@@ -50,6 +64,12 @@ def _start(ray: ModuleType, cpus: int, store_bytes: int) -> None:
             address="local", include_dashboard=False, num_cpus=cpus, num_gpus=0, resources={"TPU": 0},
             object_store_memory=max(store_bytes, _MIN_STORE_BYTES), logging_level="error",
         )  # fmt: skip
+
+
+def _janitor(family: Iterable[psutil.Process]) -> subprocess.Popen[bytes]:
+    """Ends these processes once its pipe closes. After kill -9, Ray's agents would otherwise linger for a minute."""
+    command = [sys.executable, "-c", _JANITOR, *(str(each.pid) for each in family)]
+    return subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
 
 
 def _join(ray: ModuleType, address: str, code: Sequence[Path]) -> None:

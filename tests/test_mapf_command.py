@@ -1,6 +1,7 @@
 """The script from outside, without Ray: its options, the user's own instance, the bundled policy and wrong input."""
 
 import json
+import os
 import signal
 import sys
 
@@ -93,7 +94,11 @@ def test_an_unsolved_instance_still_gives_its_figures_and_plan(command, tmp_path
     (tmp_path / "p.txt").write_text("0:(0,0),(2,0),\n1:(1,0),(1,0),\n2:(2,0),(0,0),\n")
     status, out, _ = command("eval --map m.map --scen s.scen --validate p.txt")
     assert status == 3 and "at time 1 agents 0 and 1 share" in json.loads(out)["fault"]
-    assert command("eval --map m.map --scen s.scen --plan s.scen")[0] == 2
+    os.mkfifo("pipe")
+    assert [command(f"eval --map m.map --scen s.scen --plan {name}")[0] for name in ("s.scen", "pipe")] == [2, 2]
+    (tmp_path / "link").symlink_to("p.txt")
+    command("eval --map m.map --scen s.scen --max-steps 7 --plan link")
+    assert (tmp_path / "link").is_symlink() and "\n7:" in (tmp_path / "p.txt").read_text()
 
 
 def test_a_fixed_set_is_scored_and_exits_with_zero(command, tmp_path):

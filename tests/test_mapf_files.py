@@ -55,6 +55,7 @@ def test_maps_read_alike(change, saved):
         lambda text: text.replace("\t", " ").replace("m.map", "my maps/floor 2").replace("version 1", "version 1.0"),
         lambda text: text.replace("\t", ";").replace(".41", ",41") + ";;;;;;;;\n",
         lambda text: text.replace("\t", ",").replace("m.map", '"a, b.map"'),
+        lambda text: text.replace("version 1", "version 1\n#0 m.map 5 3 0 0 0 0 0"),
         lambda text: text.replace("version 1", "2026 robots\nbucket\tmap\twidth\theight\tx\ty\tx\ty\tlength"),
     ],
 )
@@ -117,10 +118,12 @@ def test_bad_scenarios_are_refused_with_line_and_cause(row, message, saved):
 
 
 def test_swapped_coordinates_get_a_hint_even_if_the_first_rows_pass(saved, capsys):
-    path = saved("version 1\n0 m 5 3 1 2 2 0 0\n0 m 5 3 1 4 2 3 0\n")
+    swapped = "version 1\n0 m 5 3 1 2 2 0 0\n0 m 5 3 1 4 2 3 0\n"
     with pytest.raises(UserError, match=r"line 3: .* x and y look swapped"):
-        read_scenario(path, WALLS)
-    read_scenario(path, WALLS, 1)
+        read_scenario(saved(swapped), WALLS)
+    read_scenario(saved(SCEN), WALLS, 1, "other.map")
+    assert "names the map m.map" in capsys.readouterr().err
+    read_scenario(saved(swapped), WALLS, 1)
     assert "x and y look swapped" in capsys.readouterr().err
 
 
@@ -128,16 +131,19 @@ def test_swapped_coordinates_get_a_hint_even_if_the_first_rows_pass(saved, capsy
     ("reader", "text", "message"),
     [
         (read_instances, SET + SET.replace("[1, 2]", "[0, 2]"), "line 2, agent 1: the start .* on a wall"),
-        (read_instances, SET.replace("[1, 2]", "[1.5, 2]"), "line 1: expected a JSON object"),
+        (read_instances, SET.replace("[1, 2]", "[1.5, 2]"), "line 1: starts and goals must be whole"),
+        (read_instances, SET[:-9], "line 1: expected a JSON object"),
         (read_instances, SET.replace("..@", "."), "line 1, row 1: the row has 3 cells"),
         (read_instances, "\n", "no instances"),
         (read_plan, PLAN.replace("1:", "2:"), "line 2: expected time 1"),
         (read_plan, PLAN.replace("(4,2),", ""), "line 2: it has 1 agents"),
         (read_plan, PLAN[:-4], "line 2: expected pairs"),
+        (read_plan, PLAN + "2 (1,1),(4,2),", "line 3: expected a label"),
+        (lambda path: read_scenario(path, WALLS, 1), SCEN.replace("\t0\t1\t3\t0\t3.41", ""), "line 2: expected bucket"),
         (read_plan, MAP, "holds no plan"),
     ],
 )
-def test_bad_sets_and_plans_are_refused(reader, text, message, saved):
+def test_other_bad_files_are_refused(reader, text, message, saved):
     with pytest.raises(UserError, match=message):
         reader(saved(text))
 

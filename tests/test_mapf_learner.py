@@ -164,6 +164,17 @@ def test_each_form_of_svo(svo, hold):
     assert torch.equal(moves[:, :, 0], moves[:, :, 9]) == (not hold)
 
 
+def test_a_held_level_returns_when_an_agent_leaves_its_goal():
+    args, rng = smoke(svo="fixed", svo_level=2, svo_hold=8, network="small"), np.random.default_rng(0)
+    network, levels = mapf.make_network(args), []
+    worlds = world(instance(["....."], [[0, 0]], [[0, 1]]), **args.rules._asdict())
+    for _ in range(4):
+        decision = mapf.decide(args, network, worlds, worlds.observe(), rng)
+        worlds.step(np.ones((1, 1), int), decision.svo, rng)
+        levels.append(decision.level.item())
+    assert levels == [2, 9, 2, 2]
+
+
 def test_draws_follow_the_probabilities():
     probabilities = np.array([0.5, 1e-30, 0.1, 0.15, 0.25])
     drawn = mapf.draw(np.tile(np.log(probabilities), (40_000, 1)), np.random.default_rng(0))

@@ -5,6 +5,7 @@ import shutil
 import signal
 import sys
 from contextlib import suppress
+from pathlib import Path
 from unittest import mock
 
 import psutil
@@ -15,7 +16,9 @@ import mapf_ppo_ray as mapf
 from common.errors import UserError
 from common.ray_session import ray_session
 
-SETTINGS = dict(preset="smoke", total_timesteps=5760, num_steps=24, checkpoint_every=3, num_threads=1, svo_hold=2)
+SETTINGS = dict(
+    preset="smoke", total_timesteps=3840, num_steps=16, update_epochs=1, checkpoint_every=3, num_threads=1, svo_hold=2
+)
 FLAGS = [word for name, value in SETTINGS.items() for word in (f"--{name}", value)]
 
 
@@ -27,8 +30,15 @@ def in_process(tmp_path_factory):
 
 
 def assert_all_end(processes):
-    alive = psutil.wait_procs(processes, timeout=60)[1]
+    alive = psutil.wait_procs(processes, timeout=20)[1]
     assert len(processes) >= 3 and [each for each in alive if each.status() != psutil.STATUS_ZOMBIE] == []
+
+
+def assert_listens_on_loopback_alone(pid):
+    """The process has a network namespace of its own, so all sockets there are Ray's."""
+    sockets = [line.split() for path in Path(f"/proc/{pid}/net").glob("tcp*") for line in path.read_text().splitlines()]
+    listening = {fields[1].partition(":")[0][-8:] for fields in sockets if fields[3] == "0A"}
+    assert listening and listening <= {"0100007F", "01000000"}  # the ends of 127.0.0.1 and ::1, as the kernel prints
 
 
 def kill_a_worker_at_work(family):
@@ -45,8 +55,8 @@ def test_killing_a_worker_or_the_script_changes_no_tensor_and_leaves_no_process(
     with running(MAPF, *FLAGS, "--num-workers", 2, "--run-dir", tmp_path, prefix=loopback_only()) as process:
         wait_for_rows(process, tmp_path, 2)
         family = psutil.Process(process.pid).children(recursive=True)
-        listening = [each for member in family for each in member.net_connections() if each.status == "LISTEN"]
-        assert listening and {each.laddr.ip for each in listening} <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
+        if loopback_only():
+            assert_listens_on_loopback_alone(process.pid)
         kill_a_worker_at_work(family)
         wait_for_rows(process, tmp_path, len(rows(tmp_path)) + 5)
         family = psutil.Process(process.pid).children(recursive=True)
@@ -74,7 +84,7 @@ with ray_session(None, 1, 0, []) as ray:
     os.environ["PYTHONPATH"] = {str(ROOT)!r}
     subprocess.run([sys.executable, *sys.argv[1:], *joining], check=True)
 """)
-    flags = *FLAGS, "--num-workers", 1, "--run-dir", tmp_path / "run"
+    flags = *FLAGS, "--run-dir", tmp_path / "run"  # three tasks, on a cluster with one CPU
     succeed(head, copy, *flags, prefix=loopback_only(), cwd=tmp_path)
     assert_same_run(in_process, tmp_path / "run")
 

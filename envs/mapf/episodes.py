@@ -26,7 +26,7 @@ class Episodes:
         counted = outcome.reward, outcome.hit_wall, outcome.blamed, outcome.blocked, outcome.left_goal
         self._tallies[:, :-1] += np.mean(counted, axis=-1).T
         self._tallies[:, -1] = np.maximum(self._tallies[:, -1], on_goal.mean(-1))
-        solved = on_goal.all(-1)
+        solved = self.worlds.solved
         return outcome, solved, ~solved & (self.worlds.time >= self._max_steps)
 
     def restart(self, which: np.ndarray, rng: np.random.Generator) -> np.ndarray:

@@ -4,7 +4,7 @@ import json
 import re
 import sys
 from collections.abc import Iterator, Sequence
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 
 import numpy as np
 
@@ -15,6 +15,8 @@ _MAX_FILE_BYTES = 256 * 2**20
 _FREE, _BLOCKED = ".GS", "@OTW"
 _SIZE_LINE = re.compile(r"(height|width)[\s:=,;]+(\d{1,9})[\s,;]*", re.IGNORECASE)
 _NUMBERS = re.compile(r"(-?\d{1,9}(\.0*)? ){6}[-+\d.,e]+", re.IGNORECASE)
+_BROKEN_ROW = re.compile(r"^\d+[\s,;|]\S*\.map|([\s,;|]-?\d+){3}")
+_ROW = "bucket, map, width, height, start x, start y, goal x, goal y and length"
 _SWAPPED = ". Its x and y look swapped: x is the column and y the row, from 0 at the top left"
 
 
@@ -63,50 +65,48 @@ def _parse_rows(rows: Sequence[tuple[str, str]], width: int) -> np.ndarray:
     return np.isin(cells, list(_BLOCKED.encode())).reshape(len(rows), width)
 
 
-def read_scenario(path: Path, walls: np.ndarray, num_agents: int | None = None) -> Instance:
+def read_scenario(path: Path, walls: np.ndarray, num_agents: int | None = None, map_name: str = "") -> Instance:
     """The first rows of a .scen file, or all of them."""
-    lines, table = _scenario_rows(path, num_agents)
-    require(lines, f"{path} has no agents: a row is bucket, map, width, height, start x, y, goal x, y, length")
+    lines, names, table = _scenario_rows(path, num_agents)
+    require(lines, f"{path} has no agents: a row is {_ROW}")
     count = len(lines) if num_agents is None else num_agents
-    require(
-        count <= len(lines), f"{path}, line {lines[-1]}: it ends after {len(lines)} agents; lower --num-agents {count}"
-    )
+    require(count <= len(lines), f"{path}, line {lines[-1]}: it ends after {len(lines)} agents; lower --num-agents")
     check_size(walls.shape, count)
-    points = table[:, 2:].reshape(-1, 2, 2)[..., ::-1]  # [rows, start or goal, row or col]
-    swapped = not _on_free_cells(walls, points).all() and _on_free_cells(walls, points[..., ::-1]).all()
-    instance, hint = Instance(walls, points[:count, 0], points[:count, 1]), _SWAPPED if swapped else ""
-    if fault := _first_fault(instance, [f"line {line}" for line in lines]):
-        raise UserError(f"{path}, {fault}{hint}")
     for line, (width, height) in zip(lines, table[:count, :2].tolist(), strict=False):
         require(
             (height, width) in (walls.shape, (0, 0)),
             f"{path}, line {line}: it is for a map {width} wide and {height} high, but this one is {walls.shape[1]} "
             f"wide and {walls.shape[0]} high{_SWAPPED if (width, height) == walls.shape else ''}",
         )
+    points = table[:, 2:].reshape(-1, 2, 2)[..., ::-1]  # [rows, start or goal, row or col]
+    swapped = not _on_free_cells(walls, points).all() and _on_free_cells(walls, points[..., ::-1]).all()
+    instance, hint = Instance(walls, points[:count, 0], points[:count, 1]), _SWAPPED if swapped else ""
+    if map_name and names[0].endswith(".map") and not map_name.lower().endswith(names[0]):
+        print(f"warning: {path} names the map {names[0]}, not {map_name}", file=sys.stderr)
+    if fault := _first_fault(instance, [f"line {line}" for line in lines]):
+        raise UserError(f"{path}, {fault}{hint}")
     if swapped:
         print(f"warning: later rows of {path} are not on free cells{hint}", file=sys.stderr)
     return instance
 
 
-def _scenario_rows(path: Path, needed: int | None) -> tuple[list[int], np.ndarray]:
-    """The line numbers, and rows of width, height, start x, start y, goal x and goal y."""
+def _scenario_rows(path: Path, needed: int | None) -> tuple[list[int], list[str], np.ndarray]:
+    """The line numbers, the last word of each map name, and rows of width, height, start x and y, goal x and y."""
     lines: list[int] = []
-    rows = []
+    names, rows = [], []
     for number, line in numbered_lines(path):
-        text = line.replace('"', "")
-        splits = ([field for field in re.split(between, text) if field] for between in (r"[\s;]+", r"[\s,]+"))
+        text = line.replace('"', "").lower()
+        if text.startswith(("version", "#")):
+            continue
+        splits = ([field for field in re.split(between, text) if field] for between in (r"[\s;|]+", r"[\s,]+"))
         fields = next((each for each in splits if len(each) >= 8 and _NUMBERS.fullmatch(" ".join(each[-7:]))), None)
         if fields:  # counted from the end, since the map's name may hold anything
             lines.append(number)
+            names.append(PureWindowsPath(fields[-8]).name)
             rows.append([int(float(field)) for field in fields[-7:-1]])
-        elif line.lower().startswith("version") or line.startswith("#"):
-            continue
-        elif lines or re.match(r"\d+[\s,;].*[\s,;]-?\d+[\s,;]+-?\d", text):  # else a title, or the columns' names
-            require(
-                needed is not None and len(lines) >= needed,
-                f"{path}, line {number}: expected bucket, map, width, height, start x, y, goal x, y and length",
-            )
-    return lines, np.array(rows, np.int64).reshape(-1, 6)
+        elif lines or _BROKEN_ROW.search(text):  # else a title, or the columns' names
+            require(needed is not None and len(lines) >= needed, f"{path}, line {number}: expected {_ROW}")
+    return lines, names, np.array(rows, np.int64).reshape(-1, 6)
 
 
 def _on_free_cells(walls: np.ndarray, points: np.ndarray) -> np.ndarray:
@@ -146,10 +146,12 @@ def _parse_instance(place: str, line: str, num_agents: int | None) -> Instance:
     try:
         fields = {name.lower(): value for name, value in json.loads(line).items()}
         grid = fields["grid"].split() if isinstance(fields["grid"], str) else [row.strip() for row in fields["grid"]]
-        points, width = np.array([fields["starts"], fields["goals"]]), len(grid[0])
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        points, width = np.array([fields["starts"], fields["goals"]], float), len(grid[0])
+    except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError):
         raise UserError(expected) from None
-    require(points.ndim == 3 and points.shape[2] == 2 and points.dtype.kind == "i", expected)
+    require(points.ndim == 3 and points.shape[2] == 2, expected)
+    require((abs(points) < 1e9).all() and not (points % 1).any(), f"{place}: starts and goals must be whole numbers")
+    points = points.astype(np.int64)
     require(1 <= width <= MAX_SIDE and len(grid) <= MAX_SIDE, f"{place}: the limit is 1 to {MAX_SIDE} cells a side")
     walls = _parse_rows([(f"{place}, row {index}", row) for index, row in enumerate(grid)], width)
     count = num_agents or points.shape[1]

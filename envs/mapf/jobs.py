@@ -73,8 +73,11 @@ class Job:
         require(self.map or not self.scen, "--scen needs --map, the map that it is for")
         require(not self.scen or self.episodes in (None, 1), "--scen is one instance: drop --episodes")
         require(self.scen or not self.validate, "--validate needs --map and --scen, the instance that the plan is for")
-        solving = self.plan or self.video or self.lifelong
-        require(not (self.validate and solving), "--validate solves nothing: drop --plan, --video and --lifelong")
+        solving = self.plan or self.video or self.lifelong or self.max_steps
+        require(
+            not (self.validate and solving),
+            "--validate solves nothing: drop --plan, --video, --lifelong and --max-steps",
+        )
 
 
 def run_job(job: Job, generator: Generator, rules: Rules, trained: baselines.Policy) -> dict[str, Any]:
@@ -115,7 +118,8 @@ def _check_outputs(job: Job) -> None:
         check_output_path(Path(job.video), "--video", ".gif")
     if job.plan:
         plan = Path(job.plan)
-        require(not plan.is_dir() and plan.parent.is_dir(), f"--plan {plan} must name a file in a folder that exists")
+        plain = plan.is_file() if plan.exists() else plan.parent.is_dir()
+        require(plain, f"--plan {plan} must name a plain file in a folder that exists")
         others = (Path(path).resolve() for path in (job.map, job.scen, job.instances, job.video) if path)
         require(plan.resolve() not in others, f"--plan {plan} would overwrite another of this command's files")
 
@@ -137,7 +141,7 @@ def _instances(job: Job, generator: Generator) -> list[Instance]:
     if job.map:
         walls = read_map(Path(job.map))
         if job.scen:
-            return [read_scenario(Path(job.scen), walls, job.num_agents)]
+            return [read_scenario(Path(job.scen), walls, job.num_agents, Path(job.map).name)]
         check_size(walls.shape, count)
         require(count <= (~walls).sum(), f"{job.map} has only {(~walls).sum()} free cells: lower --num-agents {count}")
         return [place(rng, walls, count) for rng in rngs]
@@ -164,11 +168,11 @@ def _measure(instance: Instance, plan: np.ndarray, distances: np.ndarray) -> dic
 
 
 def _summarise(rows: list[dict[str, Any]], score: str) -> dict[str, Any]:
-    scores = np.array([row[score] for row in rows])
     if len(rows) == 1:
         return {"score": rows[0][score], "score_sem": 0.0, "episodes": 1, **rows[0]}
     means = {name: float(np.mean([row[name] for row in rows])) for name in rows[0]}
-    return {"score": means[score], "score_sem": scores.std(ddof=1) / len(rows) ** 0.5, "episodes": len(rows), **means}
+    errors = {name: float(np.std([row[name] for row in rows], ddof=1) / len(rows) ** 0.5) for name in rows[0]}
+    return {"score": means[score], "score_sem": errors[score], "episodes": len(rows), **means, "sem": errors}
 
 
 def _validate(job: Job) -> dict[str, Any]:
@@ -178,4 +182,6 @@ def _validate(job: Job) -> dict[str, Any]:
         print(f"{job.validate} is invalid: {fault}", file=sys.stderr)
         return {"score": 0.0, "score_sem": 0.0, "episodes": 1, "valid": False, "solved": False, "fault": fault}
     result = _summarise([_measure(instance, plan, validator.distances(*instance))], "success_rate")
+    for agent in np.flatnonzero((plan[-1] != instance.goals).any(-1))[:1]:
+        print(f"{job.validate} breaks no rule, but agent {agent} does not end on its goal", file=sys.stderr)
     return result | {"num_agents": plan.shape[1], "valid": True, "solved": bool(result["score"])}

@@ -59,7 +59,7 @@ class Generator:
         """No map is higher or wider."""
         shapes = {kind: ((self.sides or sides)[1],) * 2 for kind, sides in _SIDES.items()}
         shapes["maze"] = (shapes["maze"][0] // 2 * 2 + 3,) * 2
-        shapes["warehouse"] = tuple(33 * count + 2 for count in self.warehouse_blocks)
+        shapes["warehouse"] = 33 * self.warehouse_blocks[0] + 2, 33 * self.warehouse_blocks[1] + 2
         shapes["corridor"] = (9, max(19, self.num_agents))
         return max(shapes[kind][0] for kind in self.kinds), max(shapes[kind][1] for kind in self.kinds)
 
@@ -137,15 +137,15 @@ def maze(rng: np.random.Generator, size: int) -> np.ndarray:
     turns = rng.choice([0, 1, 3], (count, growths), p=[0.8, 0.1, 0.1])
     turns[:, 0] = rng.integers(4, size=count)
     for (row, col), its_turns in zip(seeds.tolist(), turns.tolist(), strict=True):
-        walls[row, col], heading = True, 0
+        walls[row, col], heading, grown = True, 0, False
         for turn in its_turns:
             down, right = ((0, 1), (1, 0), (0, -1), (-1, 0))[(heading + turn) % 4]
             ahead = row + 2 * down, col + 2 * right
             if min(ahead) >= 0 and max(ahead) < side and not walls[ahead]:
                 walls[ahead] = walls[row + down, col + right] = True
-                (row, col), heading = ahead, heading + turn
-            elif not heading:
-                heading = turn
+                (row, col), heading, grown = ahead, heading + turn, True
+            elif not grown:
+                heading += turn
     return walls
 
 

@@ -40,6 +40,7 @@ def read_plan(path: Path) -> np.ndarray:
     for number, line in numbered_lines(path):
         match, place = _LABEL.fullmatch("".join(line.lower().split())), f"{path}, line {number}"
         if not match or not (rows or "(" in line):
+            require(not (rows and "(" in line) or "=" in line, f"{place}: expected a label, such as `3:` or `Agent 3:`")
             continue
         require(_PATH.fullmatch(match[3]), f"{place}: expected pairs of whole numbers, such as (3,4)")
         by_agent = bool(match[1]) if by_agent is None else by_agent

@@ -44,9 +44,21 @@ class Solver(NamedTuple):
         agents = len(instances[0].starts)
         cells = int(np.max([instance.walls.shape for instance in instances], axis=0).prod())
         size = max(1, min(_BATCH_AGENTS // agents, _BATCH_TABLE // (agents * cells), 2**18 // self.max_steps))
+        self._warm_up(instances[0])
         with tqdm(total=len(instances) * self.max_steps, unit="step", unit_scale=True, leave=False) as bar:
             for first in range(0, len(instances), size):
                 yield from self._solve_batch(instances[first : first + size], first, film and not first, bar)
+
+    def _warm_up(self, instance: Instance) -> None:
+        """Load the compiled code, so that no timed step includes that."""
+        alone, rng = Instance(instance.walls, instance.starts[:1], instance.goals[:1]), np.random.default_rng(0)
+        self._step(Worlds.of([alone], self.rules, rng), rng)
+
+    def _step(self, worlds: Worlds, rng: np.random.Generator) -> np.ndarray:
+        merit, svo = self.policy(worlds, rng)
+        action = baselines.shield(worlds, merit) if self.shield else merit.argmax(-1)
+        worlds.step(action, svo, rng)
+        return action
 
     def _solve_batch(self, instances: Sequence[Instance], first: int, film: bool, bar: tqdm) -> Iterator[Attempt]:
         rng = np.random.default_rng([self.seed, 4, first])
@@ -66,21 +78,19 @@ class Solver(NamedTuple):
                 drawn[world, agent] += 1
                 reached[world] += worlds.renew_goal(world, agent, share) and step > 0
             positions = worlds.rows_and_cols(worlds.cells).astype(np.int16)
-            for index, cells in zip(playing, positions, strict=True):
+            for index, cells in zip(playing.tolist(), positions, strict=True):
                 plans[index].append(cells)
             if film and playing[0] == 0:
                 goals = worlds.rows_and_cols(worlds.goals[0])
                 frames.append(Frame(positions[0], goals, worlds.mean_level[0], worlds.partner[0].copy()))
-            going = ~worlds.on_goal.all(-1) | self.lifelong
+            going = ~worlds.solved | self.lifelong
             bar.update(int((~going).sum()) * (self.max_steps - step))
             if step == self.max_steps or not going.any():
                 break
             if not going.all():
                 worlds, playing = worlds.take(going), playing[going]
             began = time.perf_counter()
-            merit, svo = self.policy(worlds, rng)
-            action = baselines.shield(worlds, merit) if self.shield else merit.argmax(-1)
-            worlds.step(action, svo, rng)
+            action = self._step(worlds, rng)
             collisions[playing] += ((action != 0) & (worlds.back == 0)).sum(-1)
             seconds[playing] += (time.perf_counter() - began) / len(playing)
             bar.update(len(playing))

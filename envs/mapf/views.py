@@ -3,6 +3,8 @@
 A view has a frame: `frame[a]` is the world's action that the agent calls `a`. Without hints that is `a` itself.
 """
 
+from typing import Any
+
 import numpy as np
 
 from envs.compiled import inline, kernel
@@ -14,7 +16,7 @@ _GUIDANCE_ORDER = (4, 2, 3, 1)
 
 
 @inline
-def offset_in_frame(cell: int, origin: int, width: int, frame: np.ndarray) -> tuple[int, int]:
+def offset_in_frame(cell: Any, origin: Any, width: int, frame: np.ndarray) -> tuple[int, int]:
     rows, cols = cell // width - origin // width, cell % width - origin % width
     down, right = frame[2], frame[1]
     return rows * OFFSETS[down, 0] + cols * OFFSETS[down, 1], rows * OFFSETS[right, 0] + cols * OFFSETS[right, 1]
@@ -34,7 +36,7 @@ def draw_planes(
 ) -> np.ndarray:
     """[B, N, 9, V, V]: walls, agents, own goal, their goals, the more selfish, and moves that lead no closer."""
     planes = np.zeros((*cells.shape, NUM_PLANES, 2 * radius + 1, 2 * radius + 1), np.uint8)
-    for world, agent in np.ndindex(cells.shape):
+    for world, agent in np.ndindex(len(cells), cells.shape[1]):
         view, centre, frame = planes[world, agent], cells[world, agent], frames[world, agent]
         view.ravel()[5 * (2 * radius + 1) ** 2 :] = 1
         for row in range(2 * radius + 1):
@@ -59,7 +61,7 @@ def draw_planes(
 def draw_vectors(width: int, cells: np.ndarray, goals: np.ndarray, back: np.ndarray, frames: np.ndarray) -> np.ndarray:
     """[B, N, 7]: the goal's direction, its distance d as d / (d + 10), and which move would undo the last."""
     vectors = np.zeros((*cells.shape, VECTOR_SIZE), np.float32)
-    for world, agent in np.ndindex(cells.shape):
+    for world, agent in np.ndindex(len(cells), cells.shape[1]):
         vector, frame = vectors[world, agent], frames[world, agent]
         down, right = offset_in_frame(goals[world, agent], cells[world, agent], width, frame)
         distance = np.sqrt(down**2 + right**2)

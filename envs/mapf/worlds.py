@@ -50,7 +50,7 @@ class Outcome(NamedTuple):
 class Worlds:
     """Every attribute named in `_SAVED` and `_DERIVED` is an array with a row for each world."""
 
-    _SAVED = ("walls", "cells", "goals", "svo", "partner", "back", "nearest", "stalled", "urgency", "time")
+    _SAVED = ("walls", "cells", "goals", "svo", "held", "partner", "back", "nearest", "stalled", "urgency", "time")
     _DERIVED = ("occupant", "closer", "remaining")
 
     def __init__(self, count: int, num_agents: int, shape: tuple[int, ...], rules: Rules) -> None:
@@ -64,6 +64,7 @@ class Worlds:
         self.closer = np.zeros((*agents, area), np.uint8)  # see routes.py
         self.cells, self.goals, self.partner, self.remaining = np.zeros((4, *agents), np.int32)
         self.svo = np.zeros((*agents, NUM_LEVELS), np.float32)
+        self.held = np.zeros(agents, np.int8)  # for a policy that keeps its level over several steps
         self.back = np.zeros(agents, np.int8)  # the action that undoes the last move; 0 after none
         self.nearest, self.stalled = np.zeros((2, *agents), np.int32)  # the least distance so far, and steps since
         self.urgency = np.zeros(agents)  # PIBT's priority: steps since the goal, plus a fixed fraction
@@ -80,6 +81,10 @@ class Worlds:
     @property
     def on_goal(self) -> np.ndarray:  # [B, N]
         return self.cells == self.goals
+
+    @property
+    def solved(self) -> np.ndarray:  # [B]
+        return np.asarray(self.on_goal.all(-1))
 
     @property
     def mean_level(self) -> np.ndarray:  # [B, N]
@@ -173,7 +178,7 @@ class Worlds:
         self.remaining[world] = guide(self.walls[world], self.offsets, cells, self.goals[world], self.closer[world])
 
     def _move(self, action: np.ndarray) -> None:
-        worlds, agents = np.indices(action.shape, sparse=True)
+        worlds, agents = np.arange(len(action))[:, None], np.arange(action.shape[1])
         nearer = self.closer[worlds, agents, self.cells] >> action & 1
         self.occupant[worlds, self.cells] = -1
         self.cells += self.offsets[action]
