@@ -25,9 +25,9 @@ def by_distance(worlds: Worlds, rng: np.random.Generator) -> tuple[np.ndarray, n
 
 
 def noisy_greedy(worlds: Worlds, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-    """A move along a shortest route, but one time in five off the goal a random action."""
+    """A move along a shortest route, but one time in five a random action, which also makes parked agents give way."""
     (merit, svo), (noise, _) = by_distance(worlds, rng), random_moves(worlds, rng)
-    strays = (rng.random(worlds.cells.shape) < _NOISE) & ~worlds.on_goal
+    strays = rng.random(worlds.cells.shape) < _NOISE
     return np.where(strays[..., None], noise, merit), svo
 
 
