@@ -43,7 +43,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "cpu": dict(
         num_agents=24, maps=("random", "maze"), sides=(10, 18), density=(0.1, 0.35), max_steps=64,
         view=5, hints=True, collision_cost=0.8, progress_reward=0.3, network="small", width=192, message_width=16,
-        total_timesteps=2_000_000, num_envs=64, envs_per_task=32, num_steps=32, update_epochs=1, checkpoint_every=50,
+        total_timesteps=1_500_000, num_envs=64, envs_per_task=32, num_steps=32, update_epochs=1, checkpoint_every=50,
         learning_rate=1e-3, final_learning_rate=0.0, gae_lambda=0.7, value_clip=10.0, max_grad_norm=1.0,
         gamma=0.97, ent_coef=0.04, vf_coef=0.2, valid_coef=0.2,
     ),

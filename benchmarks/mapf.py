@@ -3,6 +3,7 @@
 python benchmarks/mapf.py simulator --data DATA
 python benchmarks/mapf.py paper-network
 python benchmarks/mapf.py ray-workers
+python benchmarks/mapf.py cpu-preset --run-dir runs/mapf
 python benchmarks/mapf.py many-agents --data DATA
 python benchmarks/mapf.py pogema --data DATA
 python benchmarks/mapf.py movingai --data DATA
@@ -13,10 +14,12 @@ import json
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import psutil
 import torch
 import tyro
 
@@ -70,7 +73,7 @@ def paper_network(minibatches: int = 4) -> dict[str, Any]:
     return {"acting_steps_per_second": acting, "seconds_per_minibatch": minibatch, "seconds_per_iteration": seconds}
 
 
-def ray_workers(iterations: int = 15) -> dict[str, Any]:
+def ray_workers(iterations: int = 40) -> dict[str, Any]:
     """Rollout steps per second with the cpu preset, in this process and through one and two Ray workers."""
     results = {}
     for count in (0, 1, 2):
@@ -84,6 +87,18 @@ def ray_workers(iterations: int = 15) -> dict[str, Any]:
                 clock.append(time.perf_counter())
         results[f"{count} workers"] = iterations * args.iteration_steps / (clock[-1] - clock[0])
     return results
+
+
+def cpu_preset(run_dir: Path) -> dict[str, Any]:
+    """Train through Ray. Memory is that of all processes together, with shared pages counted once (Linux only)."""
+    began, peak = time.monotonic(), 0
+    process = psutil.Popen([sys.executable, mapf.__file__, "--preset", "cpu", "--run-dir", run_dir])
+    while process.poll() is None:
+        with suppress(psutil.Error):
+            peak = max(peak, sum(each.memory_full_info().pss for each in [process, *process.children(recursive=True)]))
+        time.sleep(3)
+    summary = json.loads((run_dir / "summary.json").read_text())
+    return summary | {"minutes_in_all": (time.monotonic() - began) / 60, "peak_gib": peak / 2**30}
 
 
 def many_agents(data: Path) -> dict[str, Any]:
@@ -153,6 +168,6 @@ def svo(
 
 
 if __name__ == "__main__":
-    every = simulator, paper_network, ray_workers, many_agents, pogema, movingai, svo
+    every = simulator, paper_network, ray_workers, cpu_preset, many_agents, pogema, movingai, svo
     benchmarks = {each.__name__.replace("_", "-"): each for each in every}
     print(json.dumps(tyro.extras.subcommand_cli_from_dict(benchmarks), indent=2))
