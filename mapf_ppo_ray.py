@@ -24,11 +24,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from common import machine, toom_cook
-from common.checkpoint import Tensors, load_checkpoint
+from common.checkpoint import Tensors, load_checkpoint, named
 from common.cli import run_command
 from common.errors import require
 from common.ray_session import check_installed, ray_session
-from common.run import Run
+from common.run import Run, starting_weights
 from common.settings import Count, Device, RunArgs, require_between, require_multiple
 from envs.mapf.baselines import Policy
 from envs.mapf.episodes import STATISTICS, Episodes
@@ -381,10 +381,6 @@ def load_weights(network: Network, tensors: Tensors) -> None:
     network.load_state_dict(weights)
 
 
-def named(tensors: Tensors, prefix: str) -> dict[str, np.ndarray]:
-    return {name.removeprefix(prefix): x for name, x in tensors.items() if name.startswith(prefix)}
-
-
 # --------------------------------------------------------------------------------------------------------- acting
 
 
@@ -706,17 +702,11 @@ def check_memory(args: Args) -> None:
     (rollouts, weights, worlds), free = memory_needs(args), machine.free_memory()
     processes = 1 if args.ray_address else 1 + count_workers(args)
     needed = 4 * rollouts + 8 * weights + processes * (2**28 + 2 * weights + worlds)
-    require(
-        needed <= free,
-        f"this run may need {needed / 2**30:,.1f} GiB of memory and {free / 2**30:.1f} GiB are free: "
-        "lower --num-envs, --num-steps, --num-agents or --num-workers",
-    )
+    machine.require_memory(needed, free, "--num-envs, --num-steps, --num-agents or --num-workers")
 
 
 def pick_device(wanted: Device) -> torch.device:
-    present = "gpu" if torch.cuda.is_available() else "cpu"
-    require(wanted in ("auto", "cpu", present), f"--device {wanted} is not available to PyTorch: drop the flag")
-    return torch.device("cuda" if present == "gpu" and wanted != "cpu" else "cpu")
+    return torch.device(machine.torch_device_name(wanted, torch.cuda.is_available()))
 
 
 def train(args: Args) -> dict[str, Any]:
@@ -727,8 +717,7 @@ def train(args: Args) -> dict[str, Any]:
     if count_workers(args):
         check_installed()
     machine.reuse_freed_memory()
-    begun = args.resume and any(Path(args.run_dir or "").glob("checkpoints/latest.*"))
-    start = load_checkpoint(args.load_model, Args.method).tensors if args.load_model and not begun else None
+    start = starting_weights(args, args.load_model)
     network = make_network(args, start).to(device)
     optimizer = torch.optim.Adam(network.parameters(), args.learning_rate, fused=True)
     budget = args.num_iterations, args.iteration_steps

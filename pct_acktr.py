@@ -24,10 +24,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from common import machine
-from common.checkpoint import Tensors, load_checkpoint
+from common.checkpoint import Tensors, load_checkpoint, named
 from common.cli import run_command
 from common.errors import require
-from common.run import Run
+from common.run import Run, starting_weights
 from common.settings import Count, Device, RunArgs, require_between
 from envs.packing.episodes import REWARD_SCALE, Choice, Chooser, Episodes, play
 from envs.packing.jobs import Job, run_job, utilisations
@@ -496,9 +496,7 @@ def episode_metrics(results: np.ndarray) -> dict[str, float]:
 
 
 def pick_device(wanted: Device) -> torch.device:
-    present = "gpu" if torch.cuda.is_available() else "cpu"
-    require(wanted in ("auto", "cpu", present), f"--device {wanted} is not available to PyTorch: drop the flag")
-    return torch.device("cuda" if present == "gpu" and wanted != "cpu" else "cpu")
+    return torch.device(machine.torch_device_name(wanted, torch.cuda.is_available()))
 
 
 def make_network(args: Args, device: torch.device, weights: Tensors | None = None) -> Network:
@@ -511,7 +509,7 @@ def make_network(args: Args, device: torch.device, weights: Tensors | None = Non
 
 
 def restore(targets: dict[str, Tensor], tensors: Tensors, prefix: str) -> None:
-    found = {name.removeprefix(prefix): tensor.shape for name, tensor in tensors.items() if name.startswith(prefix)}
+    found = {name: tensor.shape for name, tensor in named(tensors, prefix).items()}
     fits = found == {name: target.shape for name, target in targets.items()}
     require(fits, "the checkpoint does not fit this network: use its --hints, --width, --hidden-size and --num-blocks")
     for name, target in targets.items():
@@ -520,7 +518,7 @@ def restore(targets: dict[str, Tensor], tensors: Tensors, prefix: str) -> None:
 
 def to_tensors(state: State) -> Tensors:
     parts = {"params": state.network.state_dict(), "optimizer": state.optimizer.state}
-    tensors = {f"{part}/{name}": x.cpu().numpy() for part, named in parts.items() for name, x in named.items()}
+    tensors = {f"{part}/{name}": x.cpu().numpy() for part, group in parts.items() for name, x in group.items()}
     return tensors | {f"episodes/{name}": array for name, array in state.episodes.tensors().items()}
 
 
@@ -531,11 +529,7 @@ def check_memory(args: Args, device: torch.device) -> None:
     weights = args.num_blocks * (args.width + args.hidden_size) ** 2
     needed = 4 * (2 * args.num_envs * args.num_steps * nodes * per_node + 20 * weights)
     free = torch.cuda.mem_get_info()[0] if device.type == "cuda" else machine.free_memory()
-    require(
-        needed <= free,
-        f"this run may need {needed / 2**30:,.1f} GiB of memory and {free / 2**30:.1f} GiB are free: "
-        "lower --num-envs, --num-steps, --leaf-holder or --width",
-    )
+    machine.require_memory(needed, free, "--num-envs, --num-steps, --leaf-holder or --width")
 
 
 def train(args: Args) -> dict[str, Any]:
@@ -546,8 +540,7 @@ def train(args: Args) -> dict[str, Any]:
     check_memory(args, device)
     machine.reuse_freed_memory()
     torch.set_num_threads(args.num_threads or min(machine.cores(), 4))
-    begun = args.resume and any(Path(args.run_dir or "").glob("checkpoints/latest.*"))
-    start = load_checkpoint(args.load_model, Args.method).tensors if args.load_model and not begun else None
+    start = starting_weights(args, args.load_model)
     network = make_network(args, device, start)
     optimizer = KFAC(network, args) if args.optimizer == "acktr" else Adam(network, args)
     with Run[State](args, to_tensors, args.num_iterations, args.iteration_steps, score_tag="charts/utilisation") as run:

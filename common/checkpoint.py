@@ -59,6 +59,11 @@ def load_checkpoint(path: Path, method: str) -> Checkpoint:
     return Checkpoint(method, header["settings"], header["progress"], tensors)
 
 
+def named(tensors: Tensors, prefix: str) -> dict[str, np.ndarray]:
+    """The tensors whose names start with `prefix`, under the rest of their names."""
+    return {name.removeprefix(prefix): x for name, x in tensors.items() if name.startswith(prefix)}
+
+
 def check_origin(path: Path, header: Mapping[str, Any], method: str) -> None:
     """Refuse a file that another method or a later release wrote."""
     require(header["format"] <= FORMAT_VERSION, f"{path} has the newer format {header['format']}: upgrade PlainRL")

@@ -1,4 +1,4 @@
-"""Files that are either whole or absent, whenever the process dies."""
+"""Reading users' text, and writing files that are either whole or absent, whenever the process dies."""
 
 import json
 import os
@@ -6,7 +6,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from common.errors import require
+from common.errors import UserError, require
+
+_MAX_TEXT_BYTES = 256 * 2**20
+
+
+def read_text(path: Path, *, save_as: str = "UTF-8", if_too_large: str = "") -> str:
+    """A user's text file. The keywords word the cure in the two refusals."""
+    require(path.stat().st_size <= _MAX_TEXT_BYTES, f"{path} is larger than the limit of 256 MiB{if_too_large}")
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise UserError(f"{path} is not UTF-8 text: save it as {save_as}") from None
 
 
 def check_output_path(path: Path, flag: str, *suffixes: str) -> None:

@@ -8,6 +8,8 @@ from pathlib import Path
 import psutil
 from platformdirs import user_cache_path
 
+from common.errors import require
+
 
 def cores() -> int:
     """The cores that this process may use."""
@@ -20,6 +22,21 @@ def free_memory() -> int:
     cgroup = Path("/sys/fs/cgroup/memory.max")
     limit = cgroup.read_text().strip() if cgroup.exists() else "max"
     return free if limit == "max" else min(free, int(limit))
+
+
+def require_memory(needed: int, free: int, flags: str) -> None:
+    """Refuse a run that may not fit, and name the flags to lower."""
+    require(
+        needed <= free,
+        f"this run may need {needed / 2**30:,.1f} GiB of memory and {free / 2**30:.1f} GiB are free: lower {flags}",
+    )
+
+
+def torch_device_name(wanted: str, has_gpu: bool) -> str:
+    """What PyTorch calls the device that --device asks for."""
+    present = "gpu" if has_gpu else "cpu"
+    require(wanted in ("auto", "cpu", present), f"--device {wanted} is not available to PyTorch: drop the flag")
+    return "cuda" if has_gpu and wanted != "cpu" else "cpu"
 
 
 def reuse_freed_memory() -> None:

@@ -56,6 +56,12 @@ class _Progress:
             del self.recent[0]
 
 
+def starting_weights(args: RunArgs, source: Path | None) -> Tensors | None:
+    """The tensors of --load-model, unless the run resumes from a checkpoint of its own."""
+    begun = args.resume and any(Path(args.run_dir or "").glob("checkpoints/latest.*"))
+    return load_checkpoint(source, args.method).tensors if source and not begun else None
+
+
 class Run(Generic[_State]):
     """One launch of a training run.
 

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from common.errors import require
+from common.statistics import mean_and_error
 from envs.packed import Observation, pack, unpack
 
 
@@ -107,9 +108,8 @@ class Report:
     def score(self) -> dict[str, float]:
         """The result of an evaluation whose episodes are the rows."""
         means = {name.removeprefix("charts/"): mean for name, mean in self.means().items()}
-        returns = self.column("charts/episodic_return").astype(np.float64)
-        error = returns.std(ddof=1) / len(returns) ** 0.5 if len(returns) > 1 else 0.0
-        return {"score": means.pop("episodic_return"), "score_sem": float(error), **means}
+        _, error = mean_and_error(self.column("charts/episodic_return").astype(np.float64))
+        return {"score": means.pop("episodic_return"), "score_sem": error, **means}
 
 
 def unstarted(env: JaxEnv, key: jax.Array, count: int) -> Episodes:

@@ -16,7 +16,7 @@ _FOOTER = 50
 
 def draw_episode(walls: np.ndarray, frames: Sequence[Frame]) -> Iterator[np.ndarray]:
     """A long episode is thinned out. The last picture is held for a moment."""
-    size = int(np.clip(max(640 // max(walls.shape), 2048 // max(walls.shape) // 2), 1, 26))
+    size = int(np.clip(1024 // max(walls.shape), 1, 26))
     floor = np.where(walls[..., None], (70, 74, 82), (240, 240, 236)).astype(np.uint8).repeat(size, 0).repeat(size, 1)
     background = Image.new("RGB", (max(floor.shape[1], 320), floor.shape[0] + _FOOTER), "white")
     background.paste(Image.fromarray(floor))

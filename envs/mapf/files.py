@@ -9,9 +9,9 @@ from pathlib import Path, PureWindowsPath
 import numpy as np
 
 from common.errors import UserError, require
+from common.files import read_text
 from envs.mapf.maps import MAX_SIDE, Instance, check_size, components
 
-_MAX_FILE_BYTES = 256 * 2**20
 _FREE, _BLOCKED = ".GS", "@OTW"
 _SIZE_LINE = re.compile(r"(height|width)[\s:=,;]+(\d{1,9})[\s,;]*", re.IGNORECASE)
 _NUMBERS = re.compile(r"(-?\d{1,9}(\.0*)? ){6}[-+\d.,e]+", re.IGNORECASE)
@@ -23,11 +23,7 @@ _SWAPPED = ". Its x and y look swapped: x is the column and y the row, from 0 at
 def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
     """The lines that are not empty, without the space around them."""
     require(path.is_file(), f"there is no file at {path}")
-    require(path.stat().st_size <= _MAX_FILE_BYTES, f"{path} is larger than the limit of 256 MiB")
-    try:
-        lines = path.read_text(encoding="utf-8-sig").split("\n")
-    except UnicodeDecodeError:
-        raise UserError(f"{path} is not UTF-8 text: save it as UTF-8") from None
+    lines = read_text(path).split("\n")
     return ((number, line.strip()) for number, line in enumerate(lines, 1) if line.strip(" \t,;"))
 
 
@@ -79,7 +75,7 @@ def read_scenario(path: Path, walls: np.ndarray, num_agents: int | None = None, 
             f"wide and {walls.shape[0]} high{_SWAPPED if (width, height) == walls.shape else ''}",
         )
     points = table[:, 2:].reshape(-1, 2, 2)[..., ::-1]  # [rows, start or goal, row or col]
-    swapped = not _on_free_cells(walls, points).all() and _on_free_cells(walls, points[..., ::-1]).all()
+    swapped = _look_swapped(walls, points)
     instance, hint = Instance(walls, points[:count, 0], points[:count, 1]), _SWAPPED if swapped else ""
     if map_name and names[0].endswith(".map") and not map_name.lower().endswith(names[0]):
         print(f"warning: {path} names the map {names[0]}, not {map_name}", file=sys.stderr)
@@ -107,6 +103,10 @@ def _scenario_rows(path: Path, needed: int | None) -> tuple[list[int], list[str]
         elif lines or _BROKEN_ROW.search(text):  # else a title, or the columns' names
             require(needed is not None and len(lines) >= needed, f"{path}, line {number}: expected {_ROW}")
     return lines, names, np.array(rows, np.int64).reshape(-1, 6)
+
+
+def _look_swapped(walls: np.ndarray, points: np.ndarray) -> bool:
+    return bool(not _on_free_cells(walls, points).all() and _on_free_cells(walls, points[..., ::-1]).all())
 
 
 def _on_free_cells(walls: np.ndarray, points: np.ndarray) -> np.ndarray:
@@ -159,6 +159,6 @@ def _parse_instance(place: str, line: str, num_agents: int | None) -> Instance:
     check_size(walls.shape, count)
     instance = Instance(walls, points[0, :count], points[1, :count])
     if fault := _first_fault(instance, [f"agent {agent}" for agent in range(count)], as_xy=False):
-        swapped = not _on_free_cells(walls, points).all() and _on_free_cells(walls, points[..., ::-1]).all()
+        swapped = _look_swapped(walls, points)
         raise UserError(f"{place}, {fault}{'. Rows and columns look swapped' if swapped else ''}")
     return instance

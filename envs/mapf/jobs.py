@@ -12,6 +12,7 @@ from common.errors import UserError, require
 from common.files import check_output_path
 from common.pictures import save_gif
 from common.settings import require_between, require_choices
+from common.statistics import mean_and_error
 from envs.mapf import baselines, validator
 from envs.mapf.drawing import draw_episode
 from envs.mapf.files import read_instances, read_map, read_scenario
@@ -170,8 +171,9 @@ def _measure(instance: Instance, plan: np.ndarray, distances: np.ndarray) -> dic
 def _summarise(rows: list[dict[str, Any]], score: str) -> dict[str, Any]:
     if len(rows) == 1:
         return {"score": rows[0][score], "score_sem": 0.0, "episodes": 1, **rows[0]}
-    means = {name: float(np.mean([row[name] for row in rows])) for name in rows[0]}
-    errors = {name: float(np.std([row[name] for row in rows], ddof=1) / len(rows) ** 0.5) for name in rows[0]}
+    means, errors = {}, {}
+    for name in rows[0]:
+        means[name], errors[name] = mean_and_error(np.array([row[name] for row in rows]))
     return {"score": means[score], "score_sem": errors[score], "episodes": len(rows), **means, "sem": errors}
 
 

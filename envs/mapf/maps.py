@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 import numpy as np
 from scipy import ndimage
@@ -45,7 +45,7 @@ class Generator:
     warehouse_blocks: tuple[int, int] = (1, 1)
 
     def __post_init__(self) -> None:
-        known = ("random", "house", "maze", "warehouse", "corridor")
+        known = get_args(Kind)
         require(self.kinds and set(self.kinds) <= set(known), f"--maps takes one or more of {', '.join(known)}")
         least = 5 if "house" in self.kinds else 2
         ordered = self.sides is None or least <= self.sides[0] <= self.sides[1] <= _MAX_GENERATED_SIDE

@@ -14,6 +14,7 @@ from common.errors import require
 from common.files import check_output_path
 from common.pictures import save_gif
 from common.settings import require_between, require_choices
+from common.statistics import mean_and_error
 from envs.packing import drawing
 from envs.packing.episodes import Chooser, Packed, play
 from envs.packing.geometry import UPRIGHT
@@ -83,20 +84,16 @@ def run_job(job: Job, task: Task, rules: Rules, trained: Chooser) -> dict[str, A
         drawing.save_picture(Path(job.picture), loads)
     if job.video:
         save_gif(Path(job.video), drawing.film(loads), frames_per_second=5)
-    score, error = _mean_and_error(scores[policy])
+    score, error = mean_and_error(scores[policy])
     result: dict[str, Any] = {"score": score, "score_sem": error, "episodes": len(scores[policy]), "policy": policy}
     result |= {"setting": task.setting, "stability": rules.stability, **details}
     return result | ({"ranking": _ranking(scores, policy)} if job.compare else {})
 
 
-def _mean_and_error(values: np.ndarray) -> tuple[float, float]:
-    return float(values.mean()), float(values.std(ddof=1) / len(values) ** 0.5) if len(values) > 1 else 0.0
-
-
 def _ranking(scores: Mapping[str, np.ndarray], reference: str) -> list[dict[str, Any]]:
     """Best first. The difference from the reference is taken sequence by sequence, so its error is a paired one."""
     columns = ("policy", "score", "score_sem", "difference", "difference_sem")
-    rows = [(name, *_mean_and_error(x), *_mean_and_error(x - scores[reference])) for name, x in scores.items()]
+    rows = [(name, *mean_and_error(x), *mean_and_error(x - scores[reference])) for name, x in scores.items()]
     return [dict(zip(columns, row, strict=True)) for row in sorted(rows, key=lambda row: -row[1])]
 
 

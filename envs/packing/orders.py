@@ -15,11 +15,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from common.errors import UserError, require
+from common.files import read_text
 from envs.packing.geometry import ANY_WAY, ORIENTATIONS, STANDING_ON, UPRIGHT
 from envs.packing.streams import MAX_BOXES, WEIGHTLESS, Stream
 
 MAX_STEPS = 10**15  # of the finest unit, along a side of the bin
-_MAX_FILE_BYTES = 2**28
 _SIDES = ("length", "width", "height")
 _TARGETS = {"euro-pallet": (1200, 800, 2000), "rollcontainer": (800, 700, 2000)}
 _COLUMNS = {name: name for name in (*_SIDES, "id", "weight", "quantity", "upright")} | {"qty": "quantity"}
@@ -101,11 +101,7 @@ def read_orders(path: Path, bin_size: Sequence[float] | None = None, only: str |
     With `only`, just the order of that name is kept.
     """
     require(path.is_file(), f"there is no file {path}: give --items a CSV, BED-BPP or OR-Library file")
-    require(path.stat().st_size <= _MAX_FILE_BYTES, f"{path} is larger than the limit of 256 MiB: split it")
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError:
-        raise UserError(f"{path} is not UTF-8 text: save it as CSV UTF-8") from None
+    text = read_text(path, save_as="CSV UTF-8", if_too_large=": split it")
     if path.suffix.lower() == ".json" or text.lstrip().startswith("{"):
         orders = list(_read_bed_bpp(path, text))
     elif re.match(r"\s*(\d+\s+){5}\d", text):
