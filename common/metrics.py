@@ -1,11 +1,14 @@
 """A run's metrics: one JSON line per iteration, mirrored to TensorBoard and optionally to Weights & Biases."""
 
+import io
 import json
 import os
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from common.errors import import_optional
 
@@ -67,6 +70,18 @@ class MetricsLog:
         self._board.flush()
         if self._wandb is not None:
             self._wandb.log(dict(metrics), step=step)
+
+    def write_picture(self, step: int, tag: str, picture: np.ndarray) -> None:
+        """Show a [height, width, 3] uint8 picture in TensorBoard."""
+        from PIL import Image
+        from tensorboard.compat.proto.event_pb2 import Event
+        from tensorboard.compat.proto.summary_pb2 import Summary
+
+        png, (height, width, _) = io.BytesIO(), picture.shape
+        Image.fromarray(picture).save(png, "PNG")
+        image = Summary.Image(height=height, width=width, colorspace=3, encoded_image_string=png.getvalue())
+        summary = Summary(value=[Summary.Value(tag=tag, image=image)])
+        self._board.add_event(Event(wall_time=time.time(), step=step, summary=summary))
 
     def sync(self) -> None:
         """Put the rows on disk, ahead of a checkpoint that counts on them."""

@@ -15,6 +15,7 @@ from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any, Generic, Self, TypeVar
 
+import numpy as np
 from filelock import FileLock, Timeout
 from tqdm import tqdm
 
@@ -75,7 +76,8 @@ class Run(Generic[_State]):
     A signal or --max-minutes leaves the block at the next `tick` or iteration, and the last recorded state is saved.
     So a state must not be changed once it is recorded. `to_tensors` turns it into arrays; those whose names start
     with `policy_prefix` make up best.safetensors. The score is the mean of `score_tag` over the last
-    `score_episodes` or more episodes, which the metric "charts/episodes" counts.
+    `score_episodes` or more episodes, which the metric "charts/episodes" counts. A script that picks its best policy
+    itself, and keeps it under `policy_prefix`, says so by `holds_best`.
 
     In a job of several processes each has a Run, and only the `leader` writes. `gather(n)` gives every process's
     n, by which they check that they hold the same run and stop at the same place.
@@ -91,6 +93,7 @@ class Run(Generic[_State]):
         policy_prefix: str = "params/",
         score_tag: str = "charts/episodic_return",
         score_episodes: int = 100,
+        holds_best: bool = False,
         leader: bool = True,
         gather: Callable[[int], Iterable[int]] = lambda number: [number],
     ) -> None:
@@ -100,7 +103,8 @@ class Run(Generic[_State]):
         self.summary: dict[str, Any] = {}
         self._to_tensors, self._policy_prefix, self._score_tag = to_tensors, policy_prefix, score_tag
         self._count, self._steps_each, self._leader, self._gather = count, steps_each, leader, gather
-        self._score_episodes = score_episodes
+        self._score_episodes, self._holds_best = score_episodes, holds_best
+        self._bar_origin = 0
         self._launched = time.monotonic()
         self._progress = _Progress()
         self._saved_iteration: int | None = None
@@ -170,8 +174,8 @@ class Run(Generic[_State]):
         if any(self._gather(int(self._signal is not None or time.monotonic() > self._deadline))):
             raise _Stop
 
-    def record(self, state: _State, metrics: Mapping[str, float]) -> None:
-        """Log a finished iteration, and save a checkpoint if one is due."""
+    def record(self, state: _State, metrics: Mapping[str, float], work: int | None = None) -> None:
+        """Log a finished iteration, and save a checkpoint if one is due. `work` replaces its steps in charts/SPS."""
         progress = self._progress
         broken = [tag for tag, value in metrics.items() if not math.isfinite(value)]
         if broken:
@@ -191,14 +195,33 @@ class Run(Generic[_State]):
             self._bar.set_postfix(score=f"{progress.score:.2f}", refresh=False)
         self._show(progress.step)
         if self._leader:
-            self._log.write(progress.step, progress.seconds, {**metrics, "charts/SPS": self._steps_each / seconds})
+            rate = (self._steps_each if work is None else work) / seconds
+            self._log.write(progress.step, progress.seconds, {**metrics, "charts/SPS": rate})
         keep = self.args.keep_every > 0 and progress.iteration % self.args.keep_every == 0
         if keep or progress.iteration % self.args.checkpoint_every == 0:
             self._save(keep)
 
+    def save(self) -> None:
+        """Save the last recorded state now, ahead of long work that is no iteration."""
+        if self._saved_iteration != self._progress.iteration:
+            self._save()
+
+    def add_picture(self, tag: str, picture: np.ndarray) -> None:
+        """Show a picture in TensorBoard, at the step that the iteration under way will reach."""
+        if self._leader:
+            self._log.write_picture(self._progress.step + self._steps_each, tag, picture)
+
+    def begin_stage(self, name: str, count: int) -> None:
+        """Give the next `count` iterations the bar to themselves, so that its rate and time left are theirs."""
+        self._bar_origin = self._progress.step
+        with suppress(BrokenPipeError):
+            self._bar.set_description(name, refresh=False)
+            self._bar.reset(count * self._steps_each)
+            self._bar.initial = 0
+
     def _show(self, step: int) -> None:
         with suppress(BrokenPipeError):  # Ctrl-C also ends a `| tee`, and the checkpoint must still be written
-            self._bar.update(step - self._bar.n)
+            self._bar.update(step - self._bar_origin - self._bar.n)
 
     def _close_bar(self) -> None:
         with suppress(BrokenPipeError):
@@ -280,7 +303,7 @@ class Run(Generic[_State]):
         for leftover in folder.glob(".tmp*"):  # of a write that was killed
             leftover.unlink()
         score, files = progress.score, {}
-        if score is None or progress.best_score is None or score >= progress.best_score:
+        if self._holds_best or score is None or progress.best_score is None or score >= progress.best_score:
             files["best"] = {name: tensor for name, tensor in tensors.items() if name.startswith(self._policy_prefix)}
             if progress.episodes >= self._score_episodes:  # a few lucky episodes set no record
                 progress.best_score = score
@@ -294,8 +317,7 @@ class Run(Generic[_State]):
     def _finish(self) -> None:
         progress = self._progress
         self._close_bar()
-        if self._saved_iteration != progress.iteration:
-            self._save()
+        self.save()
         self.summary = {
             "steps": progress.step,
             "seconds": progress.seconds,
