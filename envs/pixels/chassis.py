@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from envs.compiled import inline, kernel
+from envs.pixels.stock_car import StockCar
 
 _BODY = [(name, "f4") for name in ("x", "y", "angle", "sin", "cos", "vx", "vy", "spin", "inv_mass", "inv_inertia")]
 HULL = np.dtype([
@@ -30,6 +31,7 @@ WHEEL = np.dtype([
     ("on_road", "?"), ("gas", "f8"), ("roll", "f8"),  # the tyre model's own; roll is in radians per second
 ], align=True)  # fmt: skip
 
+_HINGES = np.array([(-55, 80), (55, 80), (-55, -82), (55, -82)]) * 0.02  # front left, front right, then the rear
 _ZERO, _ONE, _DT = np.float32(0), np.float32(1), np.float32(0.02)
 _VELOCITY_SWEEPS, _POSITION_SWEEPS = 180, 60
 _MAX_MOTOR_IMPULSE, _MAX_STEER = _DT * np.float32(64.8), np.float32(0.4)
@@ -41,8 +43,6 @@ _STILL_SPEED, _STILL_SPIN, _STILL_SECONDS = np.float32(0.01), np.float32(0.03490
 @cache
 def _blueprint() -> tuple[np.ndarray, np.ndarray]:
     """Masses and hinges, measured on gymnasium's car."""
-    from envs.pixels.stock_car import StockCar
-
     env, hull, wheels = StockCar(), np.zeros(1, HULL), np.zeros(4, WHEEL)
     env.begin(0)
     for part, body in ((hull, env.car.hull), (wheels, env.car.wheels[0])):
@@ -53,9 +53,6 @@ def _blueprint() -> tuple[np.ndarray, np.ndarray]:
     hull["centre_x"], hull["centre_y"] = env.car.hull.localCenter
     wheels["anchor_x"], wheels["anchor_y"] = _HINGES.T
     return hull, wheels
-
-
-_HINGES = np.array([(-55, 80), (55, 80), (-55, -82), (55, -82)]) * 0.02  # front left, front right, then the rear
 
 
 def new_car(angle: float, x: float, y: float) -> tuple[np.ndarray, np.ndarray]:
@@ -219,7 +216,7 @@ def _coast(body: Any) -> None:
 
 
 @kernel
-def _close_gap(hull: Any, wheel: Any) -> bool:
+def _close_gap(hull: Any, wheel: Any) -> Any:
     """Move a wheel back to its hinge and within its stops. True if it was already near enough."""
     excess = _ZERO
     if wheel.at_stop:

@@ -5,7 +5,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ exec {python} -I -S -c 'import os, sys; os.setsid(); os.execv(sys.argv[1], sys.a
 """
 _JANITOR = """
 import contextlib, os, pathlib, psutil, shutil, sys
-sys.stdin.read()
+sys.stdin.readline()
 folder = pathlib.Path(sys.argv[1]).rename(sys.argv[1] + "-closed")  # a launcher that is still starting now fails
 with contextlib.suppress(OSError, ValueError):
     pid, *words = (folder / "launched").read_text().split()
@@ -39,16 +39,16 @@ def running(game: Any, engine: Path) -> Iterator[None]:
     home = cache_dir("doom")  # programs may not be allowed to run from the temporary folder
     home.mkdir(parents=True, exist_ok=True)
     folder = Path(tempfile.mkdtemp(dir=home))
-    janitor = [sys.executable, "-P", "-c", _JANITOR, str(folder)]
-    with subprocess.Popen(janitor, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True):
+    command = [sys.executable, "-P", "-c", _JANITOR, str(folder)]
+    janitor = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True)
+    with ExitStack() as cleanup:
+        cleanup.callback(janitor.communicate, b"\n")  # a forked child may be holding the pipe open
         paths = {"folder": folder, "python": sys.executable, "engine": engine}
         launcher = folder / "launch"
         launcher.write_text(_LAUNCHER.format_map({name: shlex.quote(str(path)) for name, path in paths.items()}))
         launcher.chmod(0o700)
         game.set_vizdoom_path(str(launcher))
         game.set_doom_config_path(str(folder / "doom.ini"))
-        try:
-            game.init()
-            yield
-        finally:
-            game.close()
+        cleanup.callback(game.close)
+        game.init()
+        yield
