@@ -36,15 +36,15 @@ from common.checkpoint import Tensors, load_checkpoint, named
 from common.cli import run_command
 from common.env_presets import EnvArgs
 from common.errors import UserError, import_optional, require
-from common.files import check_output_path, write_json
+from common.files import check_output_path
 from common.mpi_job import Ranks, Request, handed_over, run_job
 from common.pictures import save_gif
 from common.run import Run, starting_weights
 from common.settings import Count, RunArgs, require_between, require_choices
-from common.statistics import mean_and_error
-from envs.pixels.baselines import make_baseline
-from envs.pixels.episodes import EpisodeStore, side_by_side
+from envs.pixels.episodes import EpisodeStore
 from envs.pixels.games import ACTION_SIZE, FRAME_SHAPE, MAX_STEPS, Game, check_installed, make_game
+from envs.pixels.players import SCRIPTED, make_collector, play_baseline, side_by_side
+from envs.pixels.scores import Scores, summarise
 
 PRESETS: dict[str, dict[str, Any]] = {
     "paper": {},
@@ -78,7 +78,8 @@ ENV_PRESETS: dict[str, dict[str, dict[str, Any]]] = {
             _DOOM, latent_size=64, memory_width=512, memory_updates=24_400, memory_decay=0.99999, temperature=1.15,
         ),
         "cpu": dict(
-            _DOOM, collect_policy="scripted", collect_episodes=2000, latent_size=32, vision_epochs=4, bright_weight=150.0,
+            _DOOM, collect_policy="scripted", collect_episodes=2000, latent_size=32, vision_epochs=4,
+            bright_weight=150.0, kl_tolerance=1.0,
             memory_width=128, memory_updates=5000, controller="zh", dream_end="expected", components=64,
             generations=100, population=32, episodes_per_candidate=16, episodes_per_task=4,
             eval_every=25, eval_episodes=48, eval_dreams=256,
@@ -89,7 +90,6 @@ ENV_PRESETS: dict[str, dict[str, dict[str, Any]]] = {
 
 EnvId = Literal["carracing", "doom"]
 Stage = Literal["all", "collect", "vision", "encode", "memory", "evolve", "test"]
-_SCRIPTED = {"carracing": "centre-line", "doom": "blind-sweep"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -289,7 +289,7 @@ class EvalArgs:
     env_id: EnvId | None = None
     """by default the checkpoint's game, or carracing"""
     checkpoint: Path | None = None
-    """a checkpoint or a run folder; by default the game's bundled policy. A baseline takes its action repeat and limit"""
+    """a checkpoint or a run folder; by default the game's bundled policy. Baselines use its action repeat too"""
     policy: Literal["trained", "random", "centre-line", "blind-sweep"] = "trained"
     """centre-line steers the car by the true track; blind-sweep strafes to and fro in Doom"""
     episodes: int = 100
@@ -705,8 +705,10 @@ def play(
             z = z + (logvar / 2).exp() * torch.from_numpy(noise)
         action = agent.controller(weights[live], z, state).nan_to_num().numpy()
         if meddle:
-            action = np.array([meddle(place, own) for place, own in zip(live, action, strict=True)], np.float32)
-        outcomes = (games[place].step(own) for place, own in zip(live, action, strict=True))
+            action = np.array(
+                [meddle(place, own) for place, own in zip(live.tolist(), action, strict=True)], np.float32
+            )
+        outcomes = (games[place].step(own) for place, own in zip(live.tolist(), action, strict=True))
         frames[live], reward, terminated, truncated = map(np.array, zip(*outcomes, strict=True))
         yield Moment(live, z, state, action, reward, terminated)
         h, c = agent.memory.step(z, torch.from_numpy(action), state)  # M reads z[t] and a[t], as it does in training
@@ -750,31 +752,6 @@ def dream(agent: Agent, weights: Tensor, seeds: np.ndarray, max_steps: int) -> I
                 state = State(*rest)
 
 
-def baseline_steps(game: Game, act: Callable[[], Any]) -> Iterator[float]:
-    """The rewards of a scripted episode."""
-    ended = False
-    while not ended:
-        _, reward, terminated, truncated = game.step(act())
-        ended = terminated or truncated
-        yield reward
-
-
-def collector(args: Args, game: Game, rng: np.random.Generator, policy: str) -> Callable[[np.ndarray], np.ndarray]:
-    """Turns C's action into the one that is recorded. Noise comes in spans, long enough to get into trouble."""
-    sticky = make_baseline("sticky", game, rng)
-    scripted = make_baseline(_SCRIPTED[args.env_id], game, rng) if policy == "scripted" else None
-    share, noisy = 1.0 if policy == "sticky" else args.collect_noise, False
-
-    def act(own: np.ndarray) -> np.ndarray:
-        nonlocal noisy
-        if game.steps == 0 or rng.random() < args.action_repeat / 16:
-            noisy = rng.random() < share
-        planned = scripted() if scripted else own
-        return sticky() if noisy else planned
-
-    return act
-
-
 class Worker:
     """What a rank does. A task is a fixed slice of a request's episodes, so it gives the same result on any rank."""
 
@@ -786,7 +763,8 @@ class Worker:
     def __call__(self, request: Request, tensors: Tensors, tasks: Iterable[int]) -> Iterator[Tensors]:
         if request["settings"] != self.settings:
             self.settings, self.args = request["settings"], Args.from_settings(request["settings"])
-            self.agent = Agent(self.args)
+            with torch.random.fork_rng([]):  # on rank 0, a stage may be drawing from it
+                self.agent = Agent(self.args)
         self.agent.load(named(tensors, "agent/"))
         for task in tasks:
             part = slice(task * request["size"], (task + 1) * request["size"])
@@ -820,10 +798,8 @@ class Worker:
 
     def baseline(self, seeds: np.ndarray, policy: str, max_steps: int) -> Tensors:
         games, _ = self.begin(seeds, max_steps=max_steps)  # it sees no frames, and the rewards are gymnasium's
-        players = (
-            make_baseline(policy, game, generator(seed, policy)) for game, seed in zip(games, seeds, strict=True)
-        )
-        returns = [sum(baseline_steps(game, act)) for game, act in zip(games, players, strict=True)]
+        pairs = zip(games, seeds, strict=True)
+        returns = [sum(play_baseline(policy, game, generator(seed, policy))) for game, seed in pairs]
         return {"return": np.array(returns, float), "length": np.array([game.steps for game in games], float)}
 
     def collect(self, numbers: np.ndarray, folder: str, source: str, weights: np.ndarray, policy: str) -> Tensors:
@@ -833,7 +809,7 @@ class Worker:
         games, frames = self.begin(seeds, max_steps=limit, random_start=args.random_start)
         if policy == "network":
             weights = np.stack([rng.uniform(0, 0.01) * rng.standard_cauchy(weights.shape[1]) for rng in rngs])
-        players = [collector(args, game, rng, policy) for game, rng in zip(games, rngs, strict=True)]
+        players = [make_collector(policy, args.collect_noise, game, rng) for game, rng in zip(games, rngs, strict=True)]
         firsts, steps = frames.copy(), [list[tuple[Any, ...]]() for _ in games]
         controllers = torch.from_numpy(weights).float()
         for now in play(self.agent, controllers, games, frames, list(seeds), lambda place, own: players[place](own)):
@@ -888,7 +864,7 @@ class Crew:
     def run(
         self, verb: str, agent: Agent, rows: Tensors, candidates: np.ndarray | None = None, **options: Any
     ) -> Tensors:
-        """`rows` hold one entry per episode, and so does the result. The episodes are split evenly over `candidates`."""
+        """`rows` and the result hold one entry per episode. The episodes are split evenly over `candidates`."""
         args, count = agent.args, len(next(iter(rows.values())))
         size = args.dreams_per_task if verb == "dream" else args.episodes_per_task
         tensors = {f"agent/{name}": x for name, x in agent.tensors().items()}
@@ -1022,7 +998,7 @@ class Cma(Strategy):
         self.replay()
 
     def replay(self) -> None:
-        options = dict(popsize=self.args.population, seed=np.nan, verbose=-9)
+        options: dict[str, Any] = dict(popsize=self.args.population, seed=np.nan, verbose=-9)
         options["randn"] = lambda *shape: self.rng.standard_normal(shape)
         cma = import_optional("cma", "--optimizer cma")
         self.search = cma.CMAEvolutionStrategy(self.first_mean, float(self.first_sigma), options)
@@ -1149,8 +1125,9 @@ class Pipeline:
         return spread("collect/return", played["return"]), int(played["length"].sum())
 
     def replace_lost_frames(self, numbers: Iterable[int]) -> None:
-        for number in self.store.missing("frames", numbers):
-            self.collect(None, [number])
+        lost = self.store.missing("frames", numbers)
+        for _, group in itertools.groupby(lost, lambda number: number < self.args.collect_episodes):
+            self.collect(None, list(group))
 
     def frames(self, numbers: Sequence[int]) -> np.ndarray:
         self.replace_lost_frames(numbers)
@@ -1283,13 +1260,13 @@ class Pipeline:
         metrics = {"charts/generation": generation + 1, "charts/sigma": float(strategy.sigma.mean())}
         metrics |= spread("charts/episodic_return", returns) | spread("charts/episodic_length", lengths)
         metrics |= spread("charts/fitness", fitness)
-        if generation == 0 or (generation + 1) % args.eval_every == 0:
+        if generation in (0, args.generations - 1) or (generation + 1) % args.eval_every == 0:
             metrics |= self.check_controller()
         return metrics, int(lengths.sum())
 
     def check_controller(self) -> dict[str, float]:
         """Score the search's centre. A dream score far above the game's means that C exploits M's errors."""
-        args, agent, metrics = self.args, self.agent, {}
+        args, agent, metrics = self.args, self.agent, dict[str, float]()
         for venue, count in {"game": args.eval_episodes, "dream": args.eval_dreams}.items():
             if venue in ("game", args.train_in):
                 rows = {"seeds": episode_seeds(args.seed, "validate", count)}
@@ -1306,30 +1283,22 @@ class Pipeline:
 
     def test(self) -> dict[str, Any]:
         """Score the best agent and random play on unseen episodes. test.json keeps those that are done."""
-        args, path, agent = self.args, self.run.directory / "test.json", copy.deepcopy(self.agent).cpu()
+        args, agent = self.args, copy.deepcopy(self.agent).cpu()
         agent.load(self.best)
-        policy, size = self.best["seals"][-1].tobytes().hex(), args.episodes_per_task
-        returns = earlier_returns(path, policy)[: args.test_episodes]
-        returns = returns if len(returns) == args.test_episodes else returns[: len(returns) // size * size]
-        seeds = episode_seeds(args.seed, "test", args.test_episodes)
-        self.run.begin_stage("test", len(seeds) - len(returns))
-        done, crew = len(returns), Crew(self.crew.ranks, lambda _: self.run.tick(len(returns) - done))
-        for part in chunks(seeds[done:], size * crew.ranks.size):
-            returns += score_episodes(crew, agent, "trained", part)["return"].tolist()
-            write_json(path, {"format": 1, "policy": policy, "returns": returns})
-        chance = score_episodes(crew, agent, "random", seeds)["return"]
-        result = report(np.array(returns)) | {"random_score": float(chance.mean())}
-        film(self.run.directory / "test.gif", agent, "trained", int(seeds[0]), reference=True)
-        write_json(path, {"format": 1, "policy": policy, **result, "returns": returns})
-        return result
-
-
-def earlier_returns(path: Path, policy: str) -> list[float]:
-    try:
-        saved = json.loads(path.read_bytes())
-        return list(map(float, saved["returns"])) if (saved["format"], saved["policy"]) == (1, policy) else []
-    except (FileNotFoundError, ValueError, KeyError, TypeError):  # they are simply played again
-        return []
+        scores = Scores(self.run.directory / "test.json", self.best["seals"][-1].tobytes().hex())
+        if scores.result.get("episodes") != args.test_episodes:
+            seeds, size = episode_seeds(args.seed, "test", args.test_episodes), args.episodes_per_task
+            done = min(len(scores.returns), len(seeds)) // size * size  # whole tasks
+            returns = scores.returns[:done]
+            self.run.begin_stage("test", len(seeds) - done)
+            crew = Crew(self.crew.ranks, lambda _: self.run.tick(len(returns) - done))
+            for part in chunks(seeds[done:], size * crew.ranks.size):
+                returns += score_episodes(crew, agent, "trained", part)["return"].tolist()
+                scores.save(returns)
+            chance = score_episodes(crew, agent, "random", seeds)["return"]
+            film(self.run.directory / "test.gif", agent, "trained", int(seeds[0]), reference=True)
+            scores.save(returns, summarise(np.array(returns)) | {"random_score": float(chance.mean())})
+        return scores.result
 
 
 def first_agent(args: Args) -> Agent:
@@ -1389,7 +1358,8 @@ def lead_training(args: Args, ranks: Ranks) -> dict[str, Any]:
     if args.optimizer == "cma":
         import_optional("cma", "--optimizer cma")
     check_room(args, min(ranks.size, machine.cores()))
-    agent, count, tested = first_agent(args).to(device), sum(len(phase.items) for phase in make_plan(args)), {}
+    agent, count = first_agent(args).to(device), sum(len(phase.items) for phase in make_plan(args))
+    tested: dict[str, Any] = {}
     run = Run[Tensors](args, dict, count, 1, score_tag="eval/game_return", score_episodes=1, holds_best=True)
     with run, threads(args.num_threads or machine.cores()):
         run.say(f"V and M train on the {device}, and {ranks.size} rank(s) play.")
@@ -1398,10 +1368,9 @@ def lead_training(args: Args, ranks: Ranks) -> dict[str, Any]:
             pipeline.restore(run.saved)
         if iterate(args, run, pipeline) and args.stage in ("all", "test") and args.test_episodes:
             run.save()
-            tested = {"test": (result := pipeline.test())}
-            run.say(
-                f"Test: {result['score']:.0f} ± {result['score_sem']:.0f}; random play {result['random_score']:.0f}"
-            )
+            run.say("Testing the best controller. If this is stopped, --resume continues it.")
+            test = tested["test"] = pipeline.test()
+            run.say(f"Test score {test['score']:.0f} +- {test['score_sem']:.0f}; random {test['random_score']:.0f}")
     return run.summary | tested
 
 
@@ -1432,11 +1401,6 @@ def score_episodes(crew: Crew, agent: Agent, policy: str, seeds: np.ndarray, ref
     return crew.run("game", agent, {"seeds": seeds}, weights, max_steps=limit, reference=reference)
 
 
-def report(returns: np.ndarray) -> dict[str, Any]:
-    score, error = mean_and_error(returns)
-    return {"score": score, "score_sem": error, "score_std": float(returns.std()), "episodes": len(returns)}
-
-
 @torch.inference_mode()
 def film(path: Path, agent: Agent, policy: str, seed: int, reference: bool) -> None:
     """The game, what V makes of it, and beside them the same controller playing in M's dream."""
@@ -1450,7 +1414,7 @@ def film(path: Path, agent: Agent, policy: str, seed: int, reference: bool) -> N
             views = (to_frames(agent.vision.decode(z)) for z in itertools.islice(latents, 0, None, every))
             pictures = [side_by_side(game.picture(), *each) for each in views]
         else:
-            steps = baseline_steps(game, make_baseline(policy, game, generator(seed, policy)))
+            steps = play_baseline(policy, game, generator(seed, policy))
             pictures = [game.picture() for _ in itertools.islice(steps, 0, None, every)]
     save_gif(path, pictures, (35 if args.env_id == "doom" else 50) / (every * args.action_repeat))
 
@@ -1469,8 +1433,8 @@ def lead_evaluation(args: EvalArgs, ranks: Ranks) -> dict[str, Any]:
     agent = load_agent(Path(args.checkpoint or _PRETRAINED / f"world_models_{args.env_id or 'carracing'}.safetensors"))
     env_id = agent.args.env_id
     require(args.env_id in (None, env_id), f"{args.checkpoint} plays {env_id}, not {args.env_id}: drop --env-id")
-    if args.policy not in ("trained", "random", _SCRIPTED[env_id]):
-        raise UserError(f"--policy {args.policy} does not play {env_id}: give {_SCRIPTED[env_id]}, or change --env-id")
+    if args.policy not in ("trained", "random", SCRIPTED[env_id]):
+        raise UserError(f"--policy {args.policy} does not play {env_id}: give {SCRIPTED[env_id]}, or change --env-id")
     check_installed(env_id)
     seeds = episode_seeds(args.seed, "test", args.episodes)
     with tqdm(total=len(seeds), unit="episode") as bar:
@@ -1479,7 +1443,7 @@ def lead_evaluation(args: EvalArgs, ranks: Ranks) -> dict[str, Any]:
     if args.video:
         film(Path(args.video), agent, args.policy, int(seeds[0]), not args.fast_frames)
     facts = {"env_id": env_id, "policy": args.policy, "action_repeat": agent.args.action_repeat}
-    return report(played["return"]) | {"length": float(played["length"].mean())} | facts
+    return summarise(played["return"]) | {"length": float(played["length"].mean())} | facts
 
 
 def evaluate(args: EvalArgs) -> dict[str, Any]:

@@ -79,7 +79,7 @@ def run_job(lead: Callable[[Ranks], dict[str, Any]], work: Work, size: int, scri
         _serve(communicator, work)
     ranks = Ranks(work, communicator)
     try:
-        outcome = {"result": lead(ranks)}
+        outcome: dict[str, Any] = {"result": lead(ranks)}
     except (UserError, OSError, SystemExit) as error:
         ranks._dismiss()
         if not handover:

@@ -216,8 +216,8 @@ class Run(Generic[_State]):
         self._bar_origin = self._progress.step
         with suppress(BrokenPipeError):
             self._bar.set_description(name, refresh=False)
-            self._bar.reset(count * self._steps_each)
             self._bar.initial = 0
+            self._bar.reset(count * self._steps_each)
 
     def _show(self, step: int) -> None:
         with suppress(BrokenPipeError):  # Ctrl-C also ends a `| tee`, and the checkpoint must still be written

@@ -6,8 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-import numpy as np
-
 from common.checkpoint import Checkpoint, Tensors, load_checkpoint, save_checkpoint
 from common.errors import UserError, require
 
@@ -55,12 +53,3 @@ class EpisodeStore:
             f"the {episodes:,} episodes still to be collected need about {needed / 2**30:,.1f} GiB, and {present} has "
             f"{free / 2**30:,.1f} GiB free: lower --collect-episodes or --collect-steps, or move --run-dir",
         )
-
-
-def side_by_side(*pictures: np.ndarray) -> np.ndarray:
-    """Pictures in a row, each enlarged to the height of the first."""
-    from PIL import Image
-
-    height = len(pictures[0])
-    sized = (Image.fromarray(each).resize((each.shape[1] * height // len(each), height), 0) for each in pictures)
-    return np.hstack([np.asarray(each) for each in sized])

@@ -1,0 +1,264 @@
+"""The whole pipeline in both real games: its three guarantees, its stages and its refusals."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import psutil
+import pytest
+from launching import ROOT, assert_same_run, latest, loopback_only, rows, running, wait_for_rows
+from numpy.testing import assert_array_equal
+from PIL import Image
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from test_world_models_mpi import assert_all_end
+
+import es_world_models_mpi as wm
+from common.cli import parse_train_args
+from common.errors import UserError
+from envs.pixels import episodes, games
+
+SCRIPT = ROOT / "es_world_models_mpi.py"
+CAR = dict(population=5, episode_seeds="own", round_generations=2, round_episodes=2, round_updates=2, components=3)
+DOOM = dict(env_id="doom", optimizer="pepg", max_steps=400, generations=12, eval_every=6, dream_end="sample")
+
+
+def train(run_dir, **flags):
+    fixed = dict(preset="smoke", num_workers=1, num_threads=1, test_episodes=0)
+    return wm.train(wm.Args(**{**fixed, **flags}, run_dir=run_dir))
+
+
+def as_words(run_dir, **flags):
+    flags = dict(preset="smoke", num_threads=1, test_episodes=0, run_dir=run_dir) | flags
+    return [f"--{name}={value}" for name, value in flags.items()]
+
+
+def evaluate(**flags):
+    return wm.evaluate(wm.EvalArgs(**{"num_workers": 1, "episodes": 2, **flags}))
+
+
+def column(run_dir, tag):
+    return [row[tag] for row in rows(run_dir) if tag in row]
+
+
+@pytest.fixture(scope="module")
+def car(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("car")
+    train(folder, **CAR, test_episodes=2)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def doom(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("doom")
+    train(folder, **DOOM)
+    return folder
+
+
+def test_a_run_shows_its_work(car, doom):
+    board = EventAccumulator(str(car)).Reload()
+    assert board.Images("reconstructions")[0].height == 128
+    assert {"held_out/reconstruction", "held_out/latent", "held_out/reward"} <= set(board.Tags()["scalars"])
+    assert len(column(doom, "eval/dream_return")) == len(column(doom, "eval/game_return")) == 3
+    assert column(car, "charts/generation") == [1, 2, 3] and len(column(car, "collect/return")) == 3
+    with Image.open(car / "test.gif") as film:
+        assert film.size == (320 + 2 * 240, 240) and film.n_frames == 12
+    tested = json.loads((car / "test.json").read_text())["result"]
+    assert evaluate(checkpoint=car)["score"] == tested["score"]
+    assert evaluate(checkpoint=car, policy="random")["score"] == tested["random_score"]
+
+
+def test_recorded_episodes_replay_in_the_game(doom):
+    store, deaths = episodes.EpisodeStore(doom / "episodes"), 0
+    with games.make_game("doom", action_repeat=4) as game:
+        for number in range(5):
+            recorded = store.read("frames", number, "doom 0 4 sticky")
+            first = game.reset(wm.episode_seeds(0, "collect", 1, number)[0], max_steps=400)
+            frames, rewards, terminated, truncated = zip(*map(game.step, recorded["action"]), strict=True)
+            assert_array_equal(recorded["frames"], [first, *frames])
+            assert_array_equal([recorded["reward"], recorded["terminated"]], [rewards, terminated])
+            assert terminated[-1] or truncated[-1]
+            deaths += terminated[-1]
+    assert deaths
+
+
+def test_stopping_after_every_iteration_gives_the_same_run(car, tmp_path):
+    for done in range(len(rows(car))):
+        train(tmp_path, **CAR, resume=True, max_minutes=0)
+        assert len(rows(tmp_path)) == done + 1
+    assert_same_run(car, tmp_path)
+
+
+def test_another_seed_gives_another_run(car, tmp_path):
+    train(tmp_path, **CAR, seed=1)
+    assert column(tmp_path, "collect/return") != column(car, "collect/return")
+    assert not np.array_equal(latest(tmp_path)["strategy/mean"], latest(car)["strategy/mean"])
+
+
+def test_three_ranks_of_the_users_own_mpiexec_give_the_same_run(car, tmp_path):
+    # The plain launcher listens on every interface, so it is used only where there is none but loopback.
+    launcher = Path(sysconfig.get_path("scripts"), "mpiexec" if loopback_only() else "mpiexec.gforker")
+    command = [*loopback_only(), launcher, "-n", "3", sys.executable, SCRIPT, *as_words(tmp_path, **CAR)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=900, env=os.environ | {"UCX_TLS": "self,sm"})
+    assert done.returncode == 0 and "3 rank(s) play" in done.stderr, done.stderr
+    assert_same_run(car, tmp_path)
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
+def test_a_killed_job_leaves_no_rank_or_engine_and_resumes_to_the_same_run(doom, tmp_path, number):
+    endless = DOOM | {"generations": 10_000, "eval_every": 6}
+    with running(SCRIPT, *as_words(tmp_path, **endless, num_workers=2)) as process:
+        wait_for_rows(process, tmp_path, 3 if number == signal.SIGKILL else 7)
+        family = psutil.Process(process.pid).children(recursive=True)
+        assert sum(member.name() == "vizdoom" for member in family) == 2
+        process.send_signal(number)
+        assert process.wait() == (-9 if number == signal.SIGKILL else 128 + number)
+        assert_all_end(family)
+    generations = max(len(column(tmp_path, "charts/generation")) // 6 * 6 + 6, 12)  # however far it has come
+    whole = shutil.copytree(doom, tmp_path / "whole")
+    for folder in (tmp_path, whole):
+        train(folder, **DOOM | {"generations": generations}, resume=True)
+    assert_same_run(whole, tmp_path)
+
+
+def test_stages_run_alone_and_survive_damaged_episode_files(tmp_path):
+    whole, staged, flags = tmp_path / "whole", tmp_path / "staged", dict(collect_policy="scripted", collect_noise=0.5)
+    train(whole, **flags)
+    with pytest.raises(UserError, match="--stage memory is not due: run --stage collect"):
+        train(staged, **flags, stage="memory")
+    train(staged, **flags, stage="collect", resume=True)
+    for kind, stages in (("frames", ["vision", "vision", "encode"]), ("latents", ["memory", "evolve"])):
+        path, before = staged / "episodes" / kind / "0000003.safetensors", rows(staged)
+        path.write_bytes(path.read_bytes()[:-1] + b"?")
+        with pytest.raises(UserError, match=f"{path} is damaged.*delete it"):
+            train(staged, **flags, resume=True)
+        assert rows(staged) == before
+        path.unlink()
+        for stage in stages:
+            train(staged, **flags, stage=stage, resume=True)
+    assert_same_run(whole, staged)
+    assert not (staged / "test.json").exists()
+    assert train(staged, **flags, stage="test", resume=True, test_episodes=1)["test"]["episodes"] == 1
+
+
+def test_a_test_keeps_its_finished_episodes(car, tmp_path):
+    folder = shutil.copytree(car, tmp_path / "run")
+    saved = json.loads((folder / "test.json").read_text())
+    (folder / "test.json").write_text(json.dumps(saved | {"returns": [1000.0, 2000.0], "result": {}}))
+    assert train(folder, **CAR, resume=True, test_episodes=3)["test"]["score"] > 900
+    (folder / "test.json").write_text(json.dumps(saved | {"returns": [1000.0, 2000.0], "policy": "another"}))
+    assert train(folder, **CAR, resume=True, test_episodes=2)["test"] == saved["result"]
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        dict(vision="vae-gan", optimizer="ga", population=11, episode_seeds="shared", controller="z-hidden"),
+        dict(vision="patch-vae", optimizer="ses", population=10, train_in="dream", controller="zc", anneal=True),
+        dict(memory_updates=0, optimizer="oes", controller="z", random_start=True, patience=8, sample_latent=False),
+    ],
+)
+def test_variants_train_and_load(tmp_path, flags):
+    train(tmp_path, **flags, generations=2)
+    assert wm.load_agent(tmp_path).controller.weights.any()
+    assert bool(column(tmp_path, "losses/memory")) == ("memory_updates" not in flags)
+
+
+def test_fitness_cap_and_falling_back(car, tmp_path, monkeypatch):
+    scores, caps, centres = iter([5.0, 9.0, 7.0]), [], []
+
+    def play(_, verb, agent, rows, candidates, max_steps, **__):
+        caps.append(max_steps)
+        if len(candidates) == 1:
+            centres.append(candidates[0])
+            return {"return": np.full(2, next(scores))}
+        return {"return": np.array([1.0, 9, 4, 3, np.nan, 8, 0, 2]), "length": np.full(8, 10.0 * len(centres) + 10)}
+
+    monkeypatch.setattr(wm.Crew, "run", play)
+    train(
+        tmp_path, load_memory=car, optimizer="oes", episodes_per_candidate=2, fitness="min", cap_time=True, eval_every=1
+    )
+    assert column(tmp_path, "charts/fitness") == [(1 + 3 + 0) / 3] * 3
+    assert caps == [48, 48, 20, 48, 40, 48] and latest(tmp_path)["step_cap"] == 48  # evaluations are never capped
+    assert column(tmp_path, "eval/best_return") == [5, 9, 9] and not np.allclose(centres[1], centres[2])
+    for kept in (wm.load_agent(tmp_path).controller.weights, latest(tmp_path)["strategy/mean"]):
+        assert_array_equal(kept, centres[1].astype(np.float32))
+
+
+def test_another_runs_parts_are_reused_only_if_they_fit(car, doom, tmp_path):
+    train(tmp_path / "new", load_vision=car, memory_updates=0, generations=1)
+    new, old = wm.load_agent(tmp_path / "new"), wm.load_agent(car)
+    assert new.seals[0].equal(old.seals[0]) and not new.seals[1].equal(old.seals[1])
+    assert not column(tmp_path / "new", "losses/vision")
+    train(tmp_path / "other", seed=1, generations=1)
+    train(tmp_path / "begun", stage="collect")
+    for flags, words in [
+        (dict(load_vision=tmp_path / "other", load_memory=car), "the memory in .* was made for another"),
+        (dict(load_memory=car, action_repeat=2), "the memory in .* was made for another"),
+        (dict(load_vision=doom), "the vision in .* was made for another game"),
+        (dict(load_vision=car, latent_size=5), "other sizes: give the .*--latent-size"),
+        (dict(load_vision=tmp_path / "begun"), "unfinished"),
+    ]:
+        with pytest.raises(UserError, match=words):
+            train(tmp_path / "refused", **flags)
+    assert not (tmp_path / "refused").exists()
+    with pytest.raises(UserError, match="belongs to another run"):
+        episodes.EpisodeStore(car / "episodes").read("latents", 0, wm.latent_source(new, "carracing 1 4 network"))
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (dict(optimizer="ga", population=8), "too small for --optimizer ga: give at least 10"),
+        (dict(optimizer="ses", population=8), "too small for --optimizer ses"),
+        (dict(optimizer="pepg", population=7), "odd, and --optimizer pepg mirrors its noise: give 8"),
+        (dict(population=7), "--episode-seeds shared"),
+        (dict(optimizer="adam"), "unknown --optimizer adam: choose from cma, ga"),
+        (dict(env_id="pong"), "unknown --env-id pong"),
+        (dict(train_in="dream", reward_coef=0.0), "--reward-coef 1"),
+        (dict(env_id="doom", memory_updates=0), "untrained M cannot dream"),
+        (dict(temperature=float("nan")), "--temperature must be between"),
+        (dict(held_out_episodes=5), "--held-out-episodes must be below"),
+        (dict(memory_width=4096, memory_batch=100_000, max_steps=1000), "GiB of memory"),
+    ],
+)
+def test_wrong_flags_are_refused_before_any_work(tmp_path, flags, words):
+    with pytest.raises(UserError, match=words):
+        train(tmp_path / "run", **flags)
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_full_disk_and_a_missing_package_are_named(tmp_path, monkeypatch):
+    monkeypatch.setattr(episodes.shutil, "disk_usage", lambda _: SimpleNamespace(free=100 * 2**30))
+    with pytest.raises(UserError, match=r"10,000 episodes .* about 115\.7 GiB.* lower --collect-episodes"):
+        train(tmp_path, collect_episodes=10_000, max_steps=1000, action_repeat=1, latent_size=32)
+    monkeypatch.setattr(games, "find_spec", lambda name: name != "vizdoom")
+    with pytest.raises(UserError, match="pip install vizdoom"):
+        train(tmp_path, env_id="doom")
+
+
+def test_each_game_has_its_presets_on_the_command_line(doom):
+    def parse(line):
+        return parse_train_args(wm.Args.for_command(line.split()), line.split())
+
+    assert (parse("").latent_size, parse("--env-id doom").latent_size) == (32, 64)
+    chosen = parse("--latent-size 32 --env-id doom --preset cpu --temperature 2")
+    assert vars(chosen) == vars(wm.Args(preset="cpu", env_id="doom", latent_size=32, temperature=2.0))
+    resumed = parse(f"--run-dir {doom} --resume")
+    assert (resumed.env_id, resumed.latent_size, resumed.optimizer) == ("doom", 4, "pepg")
+
+
+def test_eval_refuses_what_does_not_fit(car, tmp_path):
+    for flags, words in [
+        (dict(policy="blind-sweep"), "does not play carracing: give centre-line"),
+        (dict(env_id="doom"), "plays carracing, not doom"),
+        (dict(video=tmp_path / "film.mp4"), "must name a .gif"),
+    ]:
+        with pytest.raises(UserError, match=words):
+            evaluate(checkpoint=car, **flags)

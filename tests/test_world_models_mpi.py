@@ -1,0 +1,103 @@
+"""common/mpi_job.py through the real launcher, with a toy job that starts fast."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+from launching import ROOT, launch
+
+TOY = """
+import json, os, sys, time
+from pathlib import Path
+import numpy as np
+from common.errors import UserError
+from common.mpi_job import handed_over, run_job
+
+def work(request, tensors, tasks):
+    for task in tasks:
+        if task == 1 and request["mode"] == "raise":
+            raise RuntimeError("the toy broke")
+        if task == 1 and request["mode"] == "die":
+            os.kill(os.getpid(), 9)
+        if request["mode"] == "stop":
+            time.sleep(0.01)
+        yield {"value": tensors["x"] * task, "pid": np.array(os.getpid()), "cpu": np.array(time.process_time())}
+
+def lead(ranks):
+    def ask(count, tick=lambda share: None):
+        return ranks.map({"mode": mode}, {"x": np.arange(100_000)}, count, tick)
+    def refuse(share):
+        raise UserError("the toy refuses")
+    if mode == "stop":
+        ask(100_000, refuse)
+    results = ask(7)
+    print("working", flush=True)
+    time.sleep({"idle": 1, "linger": 600}.get(mode, 0))
+    spent = float(ask(2)[1]["cpu"] - results[1]["cpu"])
+    pids = [int(each["pid"]) for each in results]
+    return {"values": [int(each["value"][-1]) for each in results], "pids": pids, "spent": spent}
+
+mode, size = (handed_over() or {"words": sys.argv[1:]})["words"]
+try:
+    result = run_job(lead, work, int(size), Path(__file__), {"words": [mode, size]})
+except (UserError, OSError) as error:
+    sys.exit(f"{type(error).__name__}: {error}")
+if not handed_over():
+    print(json.dumps(result))
+"""
+
+
+@pytest.fixture
+def toy(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    (tmp_path / "toy.py").write_text(TOY)
+    return tmp_path / "toy.py"
+
+
+def assert_all_end(family):
+    deadline = time.monotonic() + 60
+    for member in family:
+        try:
+            while member.status() != psutil.STATUS_ZOMBIE:
+                assert time.monotonic() < deadline, member
+                time.sleep(0.02)
+        except psutil.NoSuchProcess:
+            pass
+
+
+def test_every_rank_works_and_results_keep_their_order(toy):
+    result = json.loads(launch(toy, "idle", 3).stdout.splitlines()[-1])
+    assert result["values"] == [99_999 * task for task in range(7)]
+    assert len(set(result["pids"])) == 3
+    assert result["spent"] < 0.3  # processor time, not wall time: a rank that spins would use most of the second
+
+
+@pytest.mark.parametrize(
+    ("mode", "words"),
+    [
+        ("raise", "rank 1 failed: the toy broke"),
+        ("die", "failed or was killed"),
+        ("stop", "UserError: the toy refuses"),
+    ],
+)
+def test_a_failure_on_any_rank_ends_the_job(toy, mode, words):
+    done = launch(toy, mode, 2)
+    assert done.returncode == 1 and words in done.stderr
+    assert ("--resume" in done.stderr) == (mode != "stop")
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
+def test_the_job_listens_on_no_port_and_ends_with_its_starter(toy, number):
+    with subprocess.Popen([sys.executable, toy, "linger", "2"], stdout=subprocess.PIPE, text=True) as process:
+        try:
+            assert process.stdout.readline() == "working\n"
+            family = psutil.Process(process.pid).children(recursive=True)
+            assert len(family) == 3 and not any(member.net_connections("inet") for member in family)
+        finally:
+            os.kill(process.pid, number)
+        assert_all_end(family)

@@ -1,0 +1,121 @@
+"""The five evolution strategies, against estool's recorded results and against their invariants."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy.stats import rankdata
+
+import es_world_models_mpi as wm
+
+DATA = Path(__file__).parent / "data" / "world_models"
+OPTIMIZERS = ["cma", "ga", "pepg", "ses", "oes"]
+STEPS = json.loads((DATA / "es_tell_steps.json").read_text())
+
+
+def sphere(candidates):
+    return -((candidates - 0.5) ** 2).sum(-1)
+
+
+def evolve(optimizer, fitness, generations, size=10, start=None, **flags):
+    strategy = start or wm.make_strategy(wm.Args(optimizer=optimizer, **{"population": 20, **flags}), size)
+    for _ in range(generations):
+        candidates = strategy.ask()
+        strategy.tell(candidates, fitness(candidates))
+    return strategy
+
+
+@pytest.mark.parametrize("case", STEPS, ids=lambda case: f"{case['optimiser']}-{case['function']}")
+def test_updates_equal_estools(case):
+    name, _, mirrored = case["optimiser"].partition("_")
+    strategy = wm.make_strategy(wm.Args(optimizer=name, population=20, antithetic=bool(mirrored)), 4)
+    for step in case["steps"]:
+        strategy.ask()
+        strategy.tell(np.array(step["solutions"]), np.array(step["fitness"]))
+        ours = {**strategy.tensors(), **({"C": strategy.search.C} if name == "cma" else {})}
+        compared = step["after"].keys() - {"adam_t", "pc"}
+        assert len(compared) >= 3
+        for key in compared:
+            assert_allclose(-ours[key] if key == "adam_m" else ours[key], step["after"][key], atol=1e-6, err_msg=key)
+
+
+@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+def test_sampling_and_updating_get_as_far_as_estool(optimizer):
+    finals = json.loads((DATA / "es_final_fitness.json").read_text())
+    (theirs,) = (case["final"] for case in finals if (case["optimiser"], case["function"]) == (optimizer, "sphere"))
+    flags = dict(population=64, sigma=0.5, weight_decay=0.0, antithetic=False)
+    assert -sphere(evolve(optimizer, sphere, 300, **flags).mean) < 3 * max(theirs)
+
+
+@given(st.lists(st.integers(-3, 3) | st.just(-np.inf), min_size=2, max_size=12))
+def test_centred_ranks_are_average_ranks(values):
+    assert_allclose(wm.centred_ranks(np.array(values)), (rankdata(values) - 1) / (len(values) - 1) - 0.5)
+
+
+@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+def test_only_the_order_of_fitness_matters(optimizer):
+    plain = evolve(optimizer, sphere, 8, weight_decay=0.0)
+    warped = evolve(optimizer, lambda x: 7 + np.exp(sphere(x)), 8, weight_decay=0.0)
+    assert_array_equal(plain.mean, warped.mean)
+    assert sphere(plain.mean) > sphere(np.zeros(10))
+
+
+@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+@pytest.mark.parametrize("broken", [np.nan, np.inf])
+def test_a_fitness_that_is_not_finite_ranks_last(optimizer, broken):
+    def with_first(value):
+        return evolve(optimizer, lambda x: np.append(value, sphere(x[1:])), 4, weight_decay=0.0).mean
+
+    assert_array_equal(with_first(broken), with_first(-1e6))
+    assert not np.array_equal(with_first(broken), with_first(1e6))
+
+
+@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+def test_weight_decay_shrinks_the_weights_under_flat_integer_fitness(optimizer):
+    far = wm.make_strategy(wm.Args(optimizer=optimizer, population=20), 10)
+    far.mean, far.elites = np.ones(10), np.ones((2, 10))
+    if optimizer == "cma":
+        far.restart()
+    assert np.abs(evolve(optimizer, lambda x: np.ones(len(x), int), 60, start=far).mean).mean() < 0.7
+
+
+@pytest.mark.parametrize("optimizer", ["oes", "pepg"])
+def test_flat_fitness_moves_nothing(optimizer):
+    assert not evolve(optimizer, lambda x: np.ones(len(x)), 20, weight_decay=0.0).mean.any()
+
+
+@pytest.mark.parametrize(("optimizer", "size"), [*((name, 10) for name in OPTIMIZERS), ("cma", 310)])
+def test_a_restored_strategy_goes_on_exactly(optimizer, size):
+    original = evolve(optimizer, sphere, 5, size)
+    restored = wm.make_strategy(original.args, size)
+    restored.load(original.tensors())
+    assert_array_equal(*(evolve(optimizer, sphere, 3, start=each).ask() for each in (original, restored)))
+
+
+def test_cma_keeps_its_mean_when_a_replay_goes_astray(capsys):
+    original = evolve("cma", sphere, 10)
+    restored = wm.make_strategy(wm.Args(population=20, seed=1), 10)  # other candidates, as other rounding would draw
+    restored.load(original.tensors())
+    assert "mean and sigma only" in capsys.readouterr().err
+    assert_array_equal(restored.search.mean, original.mean)
+    again = wm.make_strategy(restored.args, 10)
+    again.load(evolve("cma", sphere, 2, start=restored).tensors())
+    assert_array_equal(again.ask(), restored.ask())
+
+
+@pytest.mark.parametrize(("sharing", "distinct"), [("own", 6), ("paired", 3), ("shared", 1)])
+def test_who_meets_the_same_episodes(sharing, distinct):
+    args = wm.Args(population=6, episodes_per_candidate=2, episode_seeds=sharing)
+    seeds = wm.generation_seeds(args, 0)
+    assert seeds.shape == (6, 2) and len(np.unique(seeds)) == 2 * distinct
+    assert np.array_equal(seeds[:3], seeds[3:]) == (sharing != "own")
+    assert not np.isin(wm.generation_seeds(args, 1), seeds).any()
+
+
+@given(st.integers(0, 2**32 - 1), st.integers(0, 2**32 - 1), st.sampled_from(["collect", "evolve", "validate"]))
+def test_no_run_meets_a_test_episode(seed, other, purpose):
+    assert wm.episode_seeds(seed, "test", 50).max() < wm.episode_seeds(other, purpose, 50).min()
