@@ -36,36 +36,37 @@ def _play(game: Game, policy: str, seed: int, **options: Any) -> Iterator[tuple[
 def _replay_speed(game: Game, policy: str, episodes: int) -> float:
     """Game frames per second, with resets but without the time that the policy takes."""
     recorded = [[action for action, *_ in _play(game, policy, seed)] for seed in range(episodes)]
-    frames, began = 0, time.perf_counter()
+    clock = time.perf_counter if game.env_id == "doom" else time.process_time  # the engine is another process
+    frames, began = 0, clock()
     for seed, actions in enumerate(recorded):
         game.reset(seed)
         for action in actions:
             game.step(action)
         frames += game.steps
-    return frames / (time.perf_counter() - began)
+    return frames / (clock() - began)
 
 
 def car_speed(episodes: int = 50, stock_episodes: int = 2) -> dict[str, Any]:
-    """Frames per second over laps of the centre-line driver, against gymnasium as it comes."""
+    """Frames per CPU second over laps of the centre-line driver, against gymnasium as it comes."""
     import gymnasium
 
     game, stock = make_game("carracing", action_repeat=1), gymnasium.make("CarRacing-v3")
     laps = [list(_play(game, "centre-line", seed)) for seed in range(stock_episodes)]
-    equal, began = True, time.perf_counter()
+    equal, began = True, time.process_time()
     for seed, lap in enumerate(laps):
         stock.reset(seed=seed)
         equal &= [stock.step(action)[1] for action, *_ in lap] == [reward for _, _, reward, _ in lap]
-    results = {"rewards_equal": equal, "stock": sum(map(len, laps)) / (time.perf_counter() - began)}
+    results = {"rewards_equal": equal, "stock": sum(map(len, laps)) / (time.process_time() - began)}
     for repeat in (1, 4):
         results[f"repeat {repeat}"] = _replay_speed(
             make_game("carracing", action_repeat=repeat), "centre-line", episodes
         )
     results["times_stock"] = results["repeat 1"] / results["stock"]
     for name in ("new", "cached"):
-        began = time.perf_counter()
+        began = time.process_time()
         for seed in range(episodes, 2 * episodes):
             game.reset(seed)
-        results[f"reset_ms, {name} track"] = 1000 * (time.perf_counter() - began) / episodes
+        results[f"reset_ms, {name} track"] = 1000 * (time.process_time() - began) / episodes
     return results
 
 

@@ -1,6 +1,7 @@
 """The two pixel games, against gymnasium, Box2D, Pillow and figures measured on the unchanged games."""
 
 import json
+import math
 import os
 import platform
 import signal
@@ -71,7 +72,8 @@ def race(game, stock, actions):
     for action in actions:
         _, reward, terminated, truncated = game.step(action)
         assert (reward, terminated) == stock.step(np.array(action))[1:3]
-        assert game.pose()[:3] == (*stock.car.hull.position, stock.car.hull.angle)
+        hull = stock.car.hull
+        assert game.pose() == (*hull.position, hull.angle, math.hypot(*hull.linearVelocity))
         rewards.append(reward)
         if terminated or truncated:
             break
@@ -108,6 +110,7 @@ def test_coming_to_rest_and_setting_off_again_match_gymnasium(stock):
     game = line_up(stock, 0)
     race(game, stock, chain(repeat((0.3, 0.3, 0), 30), repeat((0, 0, 0.3), 120)))
     assert game.pose().speed < 1e-3
+    race(game, stock, repeat((0, 1e-6, 0), 80))  # a creep so slow that Box2D stops it every half second
     race(game, stock, repeat((0, 1, 0), 30))
 
 
