@@ -14,6 +14,7 @@ from safetensors.numpy import load_file
 
 ROOT = Path(__file__).parents[1]
 PPO, PCT, MAPF = ROOT / "ppo_trxl_jax.py", ROOT / "pct_acktr.py", ROOT / "mapf_ppo_ray.py"
+META = ROOT / "meta_rl_amago_style.py"
 
 
 @cache
