@@ -93,23 +93,15 @@ def large_file() -> dict[str, Any]:
 
 def optimizers(picture: Path, steps: int = 192_000, seeds: tuple[int, ...] = (0, 1, 2)) -> dict[str, Any]:
     """ACKTR and A2C on one core. A2C's steps are cheaper, so it gets a tenth more of them."""
-    from matplotlib.figure import Figure
+    from plainrl.plot import PlotArgs, plot
 
-    figure, results = Figure(figsize=(6.4, 3.6), layout="constrained"), {}
-    axes = figure.subplots()
-    for colour, name, budget in (("C0", "acktr", steps), ("C1", "a2c", steps * 11 // 10)):
-        for seed in seeds:
-            flags = "--optimizer", name, "--total-timesteps", budget, "--seed", seed, "--num-threads", 1
-            rows = _train("--preset", "cpu", "--eval-every", 0, *flags)[0]
-            points = np.array([(row["seconds"], row["charts/utilisation"]) for row in rows])
-            means = np.array([part.mean(axis=0) for part in np.array_split(points, 20)])
-            axes.plot(*means.T, color=colour, label=name if seed == seeds[0] else None)
-            results[f"{name}, seed {seed}"] = {"seconds": points[-1, 0], "last_tenth": means[-2:, 1].mean()}
-    axes.set(xlabel="seconds", ylabel="utilisation in training", title="Setting 2, cpu preset, one core")
-    axes.legend()
-    axes.grid(alpha=0.3)
-    figure.savefig(picture, dpi=110)
-    return results
+    with tempfile.TemporaryDirectory() as folder:
+        for name, budget in (("acktr", steps), ("a2c", steps * 11 // 10)):
+            for seed in seeds:
+                flags = "--optimizer", name, "--total-timesteps", budget, "--seed", seed, "--num-threads", 1
+                _run("--preset", "cpu", "--eval-every", 0, "--run-dir", Path(folder, f"{name}-{seed}"), *flags)
+        runs = tuple(sorted(Path(folder).iterdir()))
+        return {"table": plot(PlotArgs(runs, picture, against="time", points=20)).splitlines()}
 
 
 if __name__ == "__main__":

@@ -28,6 +28,22 @@ def mapf_ppo_ray() -> None:
     _run("mapf_ppo_ray.py")
 
 
+def meta_rl_amago_style() -> None:
+    _run("meta_rl_amago_style.py")
+
+
+def es_world_models_mpi() -> None:
+    _run("es_world_models_mpi.py")
+
+
+def main() -> None:
+    """The command `plainrl`, whose verb `plot` compares runs."""
+    _put_home_first()
+    from plainrl import plot
+
+    plot.main()
+
+
 def _run(script: str) -> None:
     _put_home_first()
     runpy.run_path(str(_HOME / script), run_name="__main__")

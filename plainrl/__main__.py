@@ -1,0 +1,5 @@
+"""`python -m plainrl`, for a checkout."""
+
+from plainrl import main
+
+main()
