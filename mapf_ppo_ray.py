@@ -19,17 +19,18 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor, nn
-from torch.nn import functional
 
 from common import machine, toom_cook
 from common.checkpoint import Tensors, load_checkpoint, named
-from common.cli import run_command
+from common.cli import check_command_line, require_extra, run_command
 from common.errors import require
 from common.ray_session import check_installed, ray_session
 from common.run import Run, starting_weights
 from common.settings import Count, Device, RunArgs, require_between, require_multiple
+
+if __name__ == "__main__":
+    require_extra("mapf")
+
 from envs.mapf.baselines import Policy
 from envs.mapf.episodes import STATISTICS, Episodes
 from envs.mapf.hints import NUM_HINTS
@@ -205,6 +206,13 @@ class EvalArgs(Job):
     device: Device = "auto"
     """auto takes the best kind present"""
 
+
+if __name__ == "__main__":  # --help and mistakes in the flags need not wait for the slow imports
+    check_command_line(Args, EvalArgs)
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
 
 # ---------------------------------------------------------------------------------------------------------- model
 

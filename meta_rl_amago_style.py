@@ -22,18 +22,18 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor, distributed, nn
-from torch.nn import functional
-from torch.nn.utils import parametrize
 
 from common import machine
 from common.checkpoint import Tensors, load_checkpoint, named
-from common.cli import run_command
+from common.cli import check_command_line, require_extra, run_command
 from common.errors import flag, require
 from common.replay import ACTION, MAX_TRIAL_STEPS, REWARD, TERMINATED, Overhang, Replay, TrialShape, Windows
 from common.run import Run, starting_weights
 from common.settings import Count, Device, RunArgs, require_between, require_multiple
+
+if __name__ == "__main__":
+    require_extra("meta-rl")
+
 from envs.lake.lakes import NEW_ATTEMPT, Rules
 from envs.lake.tasks import LAKE, Exam, Policy, Task, progress_metrics, run_exam
 from envs.trials import Trials, trial_return
@@ -255,6 +255,14 @@ class EvalArgs(Exam):
     device: Device = "auto"
     """auto takes the best kind present"""
 
+
+if __name__ == "__main__":  # --help and mistakes in the flags need not wait for the slow imports
+    check_command_line(Args, EvalArgs)
+
+import torch
+from torch import Tensor, distributed, nn
+from torch.nn import functional
+from torch.nn.utils import parametrize
 
 # ------------------------------------------------------------------------------------------------ sequence models
 # Each has `forward`, over whole windows, and `step`, over one row of each trial. `step` changes the memory that
@@ -568,7 +576,8 @@ class TwoHotCritics(nn.Module):
         super().__init__()
         self.num_actions = num_actions
         self.ensemble = Ensemble(args.num_critics, args.width + 1 + num_actions, args.head_width, args.num_bins)
-        self.register_buffer("bins", torch.linspace(*symlog(torch.tensor(args.value_range)).tolist(), args.num_bins))
+        low, high = symlog(torch.tensor(args.value_range))
+        self.register_buffer("bins", torch.linspace(low, high, args.num_bins))
         self.register_buffer("horizons", (1 / (1 - torch.tensor(args.gammas, dtype=torch.float64))).log1p().float())
 
     def logits(self, hidden: Tensor, action: Tensor) -> Tensor:  # [C, N, G, bins]
@@ -643,7 +652,8 @@ class Agent(nn.Module):
     def __init__(self, args: Args, shape: TrialShape) -> None:
         super().__init__()
         self.args, self.shape, width, hidden = args, shape, args.width, args.head_width
-        inputs = model_inputs(args, *torch.zeros(2, 1, shape.rows[1]), shape.num_actions).shape[1]
+        row = torch.zeros(1, shape.rows[1])
+        inputs = model_inputs(args, row, row, shape.num_actions).shape[1]
         self.step_encoder = nn.Sequential(
             nn.Linear(inputs, width), nn.LeakyReLU(inplace=True), nn.Linear(width, width // 2), nn.LayerNorm(width // 2)
         )

@@ -19,16 +19,17 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor, nn
-from torch.nn import functional
 
 from common import machine
 from common.checkpoint import Tensors, load_checkpoint, named
-from common.cli import run_command
+from common.cli import check_command_line, require_extra, run_command
 from common.errors import require
 from common.run import Run, starting_weights
 from common.settings import Count, Device, RunArgs, require_between
+
+if __name__ == "__main__":
+    require_extra("pct")
+
 from envs.packing.episodes import REWARD_SCALE, Choice, Chooser, Episodes, play
 from envs.packing.jobs import Job, run_job, utilisations
 from envs.packing.simulator import Bins, Nodes, Offers, Rules
@@ -202,6 +203,13 @@ class EvalArgs(Job):
     device: Device = "auto"
     """auto takes the best kind present"""
 
+
+if __name__ == "__main__":  # --help and mistakes in the flags need not wait for the slow imports
+    check_command_line(Args, EvalArgs)
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
 
 # ---------------------------------------------------------------------------------------------------------- model
 

@@ -22,26 +22,17 @@ from operator import itemgetter
 from pathlib import Path
 from typing import Any, ClassVar, Literal, NamedTuple
 
-import flax.linen as nn
-import jax
-import jax.numpy as jnp
 import numpy as np
-import optax
-from jax.experimental import multihost_utils
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from tqdm import tqdm
 
 from common import machine
 from common.checkpoint import Tensors, load_checkpoint
-from common.cli import run_command
+from common.cli import check_command_line, run_command
 from common.errors import require
 from common.files import check_output_path
 from common.pictures import save_gif
 from common.run import Run
 from common.settings import Count, Device, RunArgs, require_between, require_choices, require_multiple
-from envs.jax_catalog import make_env
-from envs.jax_env import Episodes, JaxEnv, Report, advance, draw_episode, restart, unstarted
-from envs.packed import Observation, flags_dot
 
 PRESETS: dict[str, dict[str, Any]] = {
     "paper": {},
@@ -228,6 +219,20 @@ class EvalArgs:
         require_between(self, 0, 2**32 - 1, "seed")
         require_choices(self)
 
+
+if __name__ == "__main__":  # --help and mistakes in the flags need not wait for the slow imports
+    check_command_line(Args, EvalArgs)
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import optax
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from envs.jax_catalog import make_env
+from envs.jax_env import Episodes, JaxEnv, Report, advance, draw_episode, restart, unstarted
+from envs.packed import Observation, flags_dot
 
 # ---------------------------------------------------------------------------------------------------------- model
 
@@ -822,11 +827,7 @@ def check_memory(args: Args, shapes: State, mesh: Mesh) -> float:
         needed, free = local * per_device + 1.5 * 2**30, machine.free_memory()  # the compiler takes the constant
     else:
         needed, free = per_device, (mesh.local_devices[0].memory_stats() or {}).get("bytes_limit", math.inf)
-    require(
-        needed <= free,
-        f"this run needs about {needed / 2**30:,.1f} GiB of memory and {free / 2**30:.1f} GiB are free: "
-        "lower --num-envs, --num-steps, --window-mem or --width",
-    )
+    machine.require_memory(needed, free, "--num-envs, --num-steps, --window-mem or --width")
     return needed
 
 

@@ -21,10 +21,9 @@ def read_text(path: Path, *, save_as: str = "UTF-8", if_too_large: str = "") -> 
 
 
 def check_output_path(path: Path, flag: str, *suffixes: str) -> None:
-    """Refuse a file that could not be written, before the work of making it."""
-    require(
-        path.suffix.lower() in suffixes and not path.is_dir(), f"{flag} {path} must name a {' or '.join(suffixes)} file"
-    )
+    """Refuse a file that could not be written, before the work of making it. No `suffixes` allows any."""
+    fits = (not suffixes or path.suffix.lower() in suffixes) and (path.is_file() or not path.exists())
+    require(fits, f"{flag} {path} must name a {' or '.join(suffixes) or 'plain'} file")
     require(path.parent.is_dir(), f"{flag} {path}: create the folder {path.parent} first")
 
 

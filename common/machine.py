@@ -24,7 +24,7 @@ def free_memory() -> int:
     return free if limit == "max" else min(free, int(limit))
 
 
-def require_memory(needed: int, free: int, flags: str) -> None:
+def require_memory(needed: float, free: float, flags: str) -> None:
     """Refuse a run that may not fit, and name the flags to lower."""
     require(
         needed <= free,

@@ -25,7 +25,7 @@ def _is_flat(space: spaces.Space) -> bool:
     if isinstance(space, spaces.Tuple | spaces.Dict):
         return all(map(_is_flat, space.values() if isinstance(space, spaces.Dict) else space))
     kinds = spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary
-    return isinstance(space, kinds) and len(space.shape) <= 1
+    return isinstance(space, kinds) and len(space.shape or ()) <= 1
 
 
 class GymWorlds:
@@ -38,7 +38,7 @@ class GymWorlds:
             _is_flat(self._space) and spaces.flatdim(self._space) <= _MAX_OBSERVATION_SIZE,
             f"--env-id {env_id} observes {self._space}: choose a vector of up to {_MAX_OBSERVATION_SIZE} numbers",
         )
-        if not isinstance(actions, spaces.Discrete) or actions.n > _MAX_ACTIONS:
+        if not isinstance(actions, spaces.Discrete) or int(actions.n) > _MAX_ACTIONS:
             raise UserError(
                 f"--env-id {env_id} acts in {actions}: choose one with up to {_MAX_ACTIONS} Discrete actions"
             )

@@ -44,7 +44,7 @@ class Trials:
         self.rows[which, self.time[which]] = np.column_stack([observations, rewards, actions, terminated])
         return terminated | truncated | (self.time[which] == self.shape.max_steps)
 
-    def so_far(self, index: int) -> np.ndarray:
+    def so_far(self, index: int | np.integer) -> np.ndarray:
         return self.rows[index, : self.time[index] + 1].copy()
 
     def play_to_end(self, policy: Callable[["Trials"], np.ndarray]) -> list[np.ndarray]:

@@ -119,8 +119,7 @@ def _check_outputs(job: Job) -> None:
         check_output_path(Path(job.video), "--video", ".gif")
     if job.plan:
         plan = Path(job.plan)
-        plain = plan.is_file() if plan.exists() else plan.parent.is_dir()
-        require(plain, f"--plan {plan} must name a plain file in a folder that exists")
+        check_output_path(plan, "--plan")
         others = (Path(path).resolve() for path in (job.map, job.scen, job.instances, job.video) if path)
         require(plan.resolve() not in others, f"--plan {plan} would overwrite another of this command's files")
 
