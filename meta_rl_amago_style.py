@@ -16,7 +16,7 @@ import dataclasses
 import math
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Literal, NamedTuple
@@ -151,7 +151,7 @@ class Args(RunArgs):
     """of the bins, in scaled rewards; tighter learns faster"""
 
     epochs: Count = 700
-    """the budget; an epoch plays, then updates"""
+    """the budget, which the schedules of epsilon and the rate span; an epoch plays, then updates"""
     num_envs: int = 32
     """environments played together"""
     num_steps: int | None = None
@@ -217,7 +217,8 @@ class Args(RunArgs):
         for name in ("epsilon", "end_epsilon"):
             require(all(0 <= x <= 1 for x in getattr(self, name)), f"{flag(name)} needs two values between 0 and 1")
         low, high = self.value_range
-        require(-1e9 <= low < high <= 1e9, "--value-range needs a lower value and a higher one, within 1e9 of zero")
+        apart = -1e9 <= low < high <= 1e9 and high - low > 0.1 * (1 + min(abs(low), abs(high)))
+        require(apart, "--value-range needs a lower value and a clearly higher one, within 1e9 of zero")
         if self.seq_model == "transformer":
             require_multiple(self, "width", "num_heads")
             require(self.width // self.num_heads % 2 == 0, "--width over --num-heads must be even: change either")
@@ -577,8 +578,8 @@ class TwoHotCritics(nn.Module):
         self.num_actions = num_actions
         self.ensemble = Ensemble(args.num_critics, args.width + 1 + num_actions, args.head_width, args.num_bins)
         low, high = symlog(torch.tensor(args.value_range))
-        self.register_buffer("bins", torch.linspace(low, high, args.num_bins))
-        self.register_buffer("horizons", (1 / (1 - torch.tensor(args.gammas, dtype=torch.float64))).log1p().float())
+        self.register_buffer("bins", torch.linspace(low, high, args.num_bins), persistent=False)
+        self.register_buffer("horizons", torch.tensor([math.log1p(1 / (1 - x)) for x in args.gammas]), persistent=False)
 
     def logits(self, hidden: Tensor, action: Tensor) -> Tensor:  # [C, N, G, bins]
         rows, shape = (
@@ -692,10 +693,11 @@ def clip_and_normalise(probabilities: Tensor) -> Tensor:
 
 
 def policy_of(args: Args, logits: Tensor) -> Tensor:
-    """Every action keeps a probability of about 0.001."""
+    """Every action keeps a small probability: 0.001, or less where there are more than five."""
     if args.clamp_probabilities:
         return clip_and_normalise(logits.softmax(-1))
-    return (1 - 0.001 * logits.shape[-1]) * logits.softmax(-1) + 0.001
+    floor = min(0.001, 0.005 / logits.shape[-1])
+    return (1 - floor * logits.shape[-1]) * logits.softmax(-1) + floor
 
 
 def make_agent(args: Args, shape: TrialShape, weights: Tensors | None = None) -> Agent:
@@ -774,7 +776,7 @@ def actor_losses(args: Args, popart: PopArt, steps: Steps, logits: Tensor, table
         online_loss=-popart.normalised(expected).amin(0),
         cloning_loss=-weight * log_policy.gather(-1, taken)[..., 0],
         filter_share=(advantage > 0).float(),
-        entropy=-(policy * log_policy).detach().sum(-1),
+        entropy=torch.special.entr(policy.detach()).sum(-1),
     )
 
 
@@ -828,7 +830,7 @@ def update(agent: Agent, optimizer: torch.optim.AdamW, windows: Windows) -> dict
     optimizer.step()
     agent.move_targets()
     metrics = dict(zip(terms, summed(torch.stack(list(terms.values())).detach()), strict=True), grad_norm=norm)
-    values = {f"values/gamma_{gamma}": value for gamma, value in zip(args.gammas, mean_target, strict=True)}
+    values = {f"values/target_gamma_{gamma}": value for gamma, value in zip(args.gammas, mean_target, strict=True)}
     return {f"losses/{name}": value for name, value in metrics.items()} | values
 
 
@@ -908,6 +910,8 @@ def job(wanted: Device) -> Iterator[tuple[torch.device, int, int]]:
     device = torch.device(machine.torch_device_name(wanted, torch.cuda.is_available()))
     rank, size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
     if device.type == "cuda":
+        enough = machine.local_processes() <= torch.cuda.device_count()
+        require(enough, "each process needs a GPU of its own: lower --nproc-per-node, or give --device cpu")
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
         torch.set_float32_matmul_precision("high")
     if size > 1:
@@ -941,7 +945,7 @@ def improve(
 ) -> dict[str, float]:
     """An epoch's updates. Every process draws the same batch, and takes its `part` of it."""
     args, totals = agent.train().args, dict[str, Tensor]()
-    for index in range(args.updates_per_epoch if len(replay) else 0):
+    for index in range(args.updates_per_epoch):
         tick(index / args.updates_per_epoch)
         optimizer.param_groups[0]["lr"] = learning_rate(args, epoch * args.updates_per_epoch + index)
         windows = replay.sample(rng, args.batch_size, args.max_seq_len or agent.shape.max_steps, args.overhang, part)
@@ -956,19 +960,22 @@ def snapshot(agent: Agent, optimizer: torch.optim.AdamW, trials: Trials, replay:
         tensors |= {f"optimizer/{index}/{kind}": x for kind, x in state.items()}
     copies = {name: x.cpu().numpy().copy() for name, x in tensors.items()}
     copies["replay/epochs"] = np.array([replay.first_epoch, epochs])
+    copies["replay/sizes"] = np.array([replay.num_demonstrations, len(replay)])
     return copies | {f"trials/{name}": x for name, x in trials.save().items()}
 
 
-def restore(agent: Agent, optimizer: torch.optim.AdamW, trials: Trials, replay: Replay, tensors: Tensors) -> None:
+def restore(agent: Agent, optimizer: torch.optim.AdamW, trials: Trials, replay: Replay, tensors: Tensors) -> bool:
+    """Tells whether the run goes on exactly as it would have."""
     load_weights(agent, tensors)
     saved = (named(tensors, f"optimizer/{index}/") for index in range(len(optimizer.param_groups[0]["params"])))
     state = {index: {kind: torch.tensor(x) for kind, x in each.items()} for index, each in enumerate(saved) if each}
     optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
-    trials.restore(named(tensors, "trials/"))
     replay.load(range(*tensors["replay/epochs"]))
+    same_replay = tensors["replay/sizes"].tolist() == [replay.num_demonstrations, len(replay)]
+    return trials.restore(named(tensors, "trials/")) and same_replay
 
 
-def check_memory(args: Args, shape: TrialShape) -> None:
+def check_memory(args: Args, shape: TrialShape, device: torch.device) -> None:
     """An upper estimate, in float32 numbers, of what the weights, one update and the acting hold."""
     span, critics = min(args.max_seq_len or shape.max_steps, shape.max_steps) + 1, args.num_critics + 1
     inner = 4 * args.state_size + 30 if args.seq_model == "mamba" else 3 * args.expansion + 16
@@ -979,56 +986,63 @@ def check_memory(args: Args, shape: TrialShape) -> None:
     )
     acting = args.num_envs * (math.prod(shape.rows) + 2 * span * args.num_layers * args.width)
     flags = "--batch-size, --max-seq-len, --width or --num-envs"
-    machine.require_memory(4 * (learning + 10 * weights + acting), machine.free_memory(), flags)
+    free = torch.cuda.mem_get_info()[0] if device.type == "cuda" else machine.free_memory() / machine.local_processes()
+    machine.require_memory(4 * (learning + 10 * weights + acting), free, flags)
+    args.task.check_room(args.eval_episodes, "eval_episodes")
+
+
+def epoch_metrics(agent: Agent, trials: Trials, finished: list[np.ndarray], epoch: int) -> dict[str, float]:
+    args = agent.args
+    metrics = {"charts/epsilon": float(epsilon(args, epoch, trials).mean()), "charts/trials": len(finished)}
+    if finished:
+        metrics["charts/episodic_return"] = float(np.mean([trial_return(trial) for trial in finished]))
+    if (epoch + 1) % args.eval_every == 0 or epoch + 1 == args.epochs:
+        with parametrize.cached():
+            metrics |= progress_metrics(args.task, as_policy(agent), args.eval_episodes, args.seed)
+    return metrics
 
 
 def train(args: Args) -> dict[str, Any]:
     """Train, or resume, and return the run's summary."""
     machine.reuse_freed_memory()
-    require(
-        not args.demonstrations or args.demonstrations.is_dir(), f"--demonstrations {args.demonstrations} is no folder"
-    )
+    torch.set_num_threads(args.num_threads or max(machine.cores() // machine.local_processes(), 1))
     shape = args.task.shape()
-    check_memory(args, shape)
-    with job(args.device) as (device, rank, size), closing(args.task.worlds(args.num_envs)) as worlds:
-        require(args.batch_size >= size, f"--batch-size must be at least the number of processes, {size}")
-        torch.set_num_threads(args.num_threads or max(machine.cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), 1))
-        agent = make_agent(args, shape, starting_weights(args, args.load_model)).to(device)
-        optimizer = make_optimizer(agent)
-        trials = Trials(worlds, np.random.default_rng([args.seed, 1]).integers(2**63, size=args.num_envs))
+    with job(args.device) as (device, rank, size), ExitStack() as cleanup:
 
         def gather(number: int) -> list[int]:
             return summed(number * (torch.arange(size, device=device) == rank)).tolist()
 
+        require(args.batch_size >= size, f"--batch-size must be at least the number of processes, {size}")
+        check_memory(args, shape, device)
+        agent = make_agent(args, shape, starting_weights(args, args.load_model)).to(device)
+        optimizer = make_optimizer(agent)
+        worlds = cleanup.enter_context(closing(args.task.worlds(args.num_envs)))
+        trials = Trials(worlds, np.random.default_rng([args.seed, 1]).integers(2**63, size=args.num_envs))
         budget = args.epochs, args.num_envs * (args.num_steps or shape.max_steps)
         run = Run[Tensors](
             args, dict, *budget, score_tag="eval/return", score_episodes=1, leader=not rank, gather=gather
         )
-        with run:
-            replay = Replay(
-                run.directory / "replay", shape, args.buffer_size,
-                on_disk=args.disk_buffer, demonstrations=args.demonstrations, say=run.say, writes=not rank,
-            )  # fmt: skip
-            if run.saved:
-                restore(agent, optimizer, trials, replay, run.saved)
-            done = int(run.saved["replay/epochs"][1]) if run.saved else 0
-            for epoch in run.iterations(snapshot(agent, optimizer, trials, replay, done)):
-                rng = np.random.default_rng([args.seed, 2, epoch])
-                torch.manual_seed(int(rng.integers(2**62)) + rank)
-                finished = collect(agent, trials, epoch, rng, lambda: run.tick(0.0))
-                replay.add(epoch, finished)
+        replay = Replay(
+            run.directory, shape, args.buffer_size,
+            on_disk=args.disk_buffer, demonstrations=args.demonstrations, say=run.say, writes=not rank,
+        )  # fmt: skip
+        cleanup.enter_context(run)
+        replay.folder = run.directory / "replay"
+        if run.saved and not restore(agent, optimizer, trials, replay, run.saved):
+            run.say("The stored trials have changed, or the environment ignores its seed: resuming is not exact.")
+        done = int(run.saved["replay/epochs"][1]) if run.saved else 0
+        for epoch in run.iterations(snapshot(agent, optimizer, trials, replay, done)):
+            rng, metrics = np.random.default_rng([args.seed, 2, epoch]), {}
+            torch.manual_seed(int(rng.integers(2**62)) + rank)
+            finished = collect(agent, trials, epoch, rng, lambda: run.tick(0.0))
+            replay.add(epoch, finished)
+            if all(gather(len(replay))):
                 metrics = improve(agent, optimizer, replay, epoch, rng, slice(rank, None, size), run.tick)
-                metrics |= {
-                    "charts/epsilon": float(epsilon(args, epoch, trials).mean()),
-                    "charts/trials": len(finished),
-                }
-                if finished:
-                    metrics["charts/episodic_return"] = float(np.mean([trial_return(trial) for trial in finished]))
-                if (epoch + 1) % args.eval_every == 0 or epoch + 1 == args.epochs:
-                    with parametrize.cached():
-                        metrics |= progress_metrics(args.task, as_policy(agent), args.eval_episodes, args.seed)
-                run.record(snapshot(agent, optimizer, trials, replay, epoch + 1), metrics)
-                if (epoch + 1) % args.checkpoint_every == 0:
+            metrics |= epoch_metrics(agent, trials, finished, epoch)
+            run.record(snapshot(agent, optimizer, trials, replay, epoch + 1), metrics)
+            if "eval/return" in metrics or (epoch + 1) % args.checkpoint_every == 0:
+                run.save()
+                if not args.keep_every:  # kept checkpoints need their trials
                     replay.prune()
     return run.summary
 

@@ -16,6 +16,11 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def local_processes() -> int:
+    """How many processes torchrun has started on this machine."""
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
 def free_memory() -> int:
     """The bytes that this process could hold without swapping, within its container's limit."""
     free = psutil.virtual_memory().available + psutil.Process().memory_info().rss

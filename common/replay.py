@@ -4,6 +4,7 @@ A trial of L steps is a float32 array of L + 1 rows. Row t holds observation t, 
 termination of the step that led to it (0, -1 and 0 in row 0).
 """
 
+import math
 import shutil
 import tempfile
 import zipfile
@@ -20,7 +21,8 @@ from common.files import replacing
 
 REWARD, ACTION, TERMINATED = -3, -2, -1  # the last columns of a row
 MAX_TRIAL_STEPS = 100_000
-_MAX_FILE_BYTES = 2**30
+MAX_FILE_BYTES = 2**30  # of a file of demonstrations, unpacked
+_OUR_NAMES = 9 * "[0-9]" + ".npz"
 _ARRAYS = ("observations", "actions", "rewards", "lengths", "terminated")
 
 Overhang = Literal["none", "start", "end", "both"]
@@ -61,12 +63,12 @@ def write_trials(path: Path, trials: Sequence[np.ndarray], shape: TrialShape) ->
         )
 
 
-def _read_arrays(path: Path) -> list[np.ndarray]:
+def _read_arrays(path: Path, limit: float) -> list[np.ndarray]:
     require(path.is_file(), "it is missing, or not a file")
     try:
         with zipfile.ZipFile(path) as archive:
             unpacked = sum(member.file_size for member in archive.infolist())
-        require(unpacked <= _MAX_FILE_BYTES, "it is larger than the limit of 1 GiB: split it")
+        require(unpacked <= limit, "it is larger than the limit of 1 GiB: split it")
         with np.load(path, allow_pickle=False) as file:
             require(file.get("format", 1) <= FORMAT_VERSION, "it has a newer format: upgrade PlainRL")
             require(set(_ARRAYS) <= set(file), f"it needs the arrays {', '.join(_ARRAYS)}")
@@ -79,9 +81,9 @@ def _read_arrays(path: Path) -> list[np.ndarray]:
         raise UserError(f"it is damaged, or not an .npz file of numbers ({error})") from None
 
 
-def read_trials(path: Path, shape: TrialShape) -> list[np.ndarray]:
+def read_trials(path: Path, shape: TrialShape, limit: float = MAX_FILE_BYTES) -> list[np.ndarray]:
     """The trials of an .npz file, whose arrays docs/meta_rl.md describes."""
-    observations, actions, rewards, lengths, terminated = arrays = _read_arrays(path)
+    observations, actions, rewards, lengths, terminated = arrays = _read_arrays(path, limit)
     require(all(np.isfinite(x).all() for x in arrays), "it holds numbers that are not finite")
     lengths, terminated = lengths.ravel(), terminated.ravel()
     fit = (lengths >= 1) & (lengths <= shape.max_steps) & (lengths % 1 == 0)
@@ -99,10 +101,12 @@ def read_trials(path: Path, shape: TrialShape) -> list[np.ndarray]:
     return np.split(rows, ends)[:-1]
 
 
-def _usable(paths: Iterable[Path], shape: TrialShape, say: Callable[[str], None]) -> Iterator[list[np.ndarray]]:
+def _usable(
+    paths: Iterable[Path], shape: TrialShape, say: Callable[[str], None], limit: float
+) -> Iterator[list[np.ndarray]]:
     for path in paths:
         try:
-            yield read_trials(path, shape)
+            yield read_trials(path, shape, limit)
         except UserError as error:
             say(f"Skipping {path}: {error}")
             yield []
@@ -126,45 +130,45 @@ class Replay:
         say: Callable[[str], None] = print,
         writes: bool = True,
     ) -> None:
-        self._folder, self._shape, self._capacity, self._say, self._writes = folder, shape, capacity, say, writes
-        folder.mkdir(exist_ok=True)
+        self.folder, self._shape, self._capacity, self._say, self._writes = folder, shape, capacity, say, writes
+        require(not demonstrations or demonstrations.is_dir(), f"--demonstrations {demonstrations} is no folder")
         files = sorted(demonstrations.iterdir()) if demonstrations else []
-        counts = [len(trials) for trials in _usable(files, shape, say)]
+        counts = [len(trials) for trials in _usable(files, shape, say, MAX_FILE_BYTES)]
         require(sum(counts) or not demonstrations, f"--demonstrations {demonstrations} holds no usable .npz file")
-        self._protected, self._added = sum(counts), 0
-        self._rows = self._allocate((self._protected + capacity, *shape.rows), on_disk)
+        self.num_demonstrations, self._added = sum(counts), 0
+        self._rows = self._allocate((self.num_demonstrations + capacity, *shape.rows), on_disk)
         self._steps, self._epochs = np.zeros((2, len(self._rows)), int)
         good = (path for path, count in zip(files, counts, strict=True) if count)
         for slot, trial in enumerate(trial for path in good for trial in read_trials(path, shape)):
             self._put(slot, trial)
 
     def __len__(self) -> int:
-        return self._protected + min(self._added, self._capacity)
+        return self.num_demonstrations + min(self._added, self._capacity)
 
     @property
     def first_epoch(self) -> int:
         """That of the oldest trial held."""
-        return int(self._epochs[self._protected : len(self)].min()) if self._added else 0
+        return int(self._epochs[self.num_demonstrations : len(self)].min()) if self._added else 0
 
     def load(self, epochs: range) -> None:
         """Take back the trials that these epochs added."""
-        for epoch, trials in zip(epochs, _usable(map(self._path, epochs), self._shape, self._say), strict=True):
+        files = _usable(map(self._path, epochs), self._shape, self._say, math.inf)
+        for epoch, trials in zip(epochs, files, strict=True):
             self._hold(epoch, trials)
-        for path in self._folder.iterdir():
-            if path.name.startswith(".tmp-") and self._writes:  # of a write that was killed
-                path.unlink()
-            elif not path.match(9 * "[0-9]" + ".npz"):
+        for path in self.folder.glob("*"):
+            if not path.match(f"*{_OUR_NAMES}"):  # the scratch file of a killed write is replaced in its turn
                 self._say(f"Skipping {path}: this run did not write it")
 
     def add(self, epoch: int, trials: Sequence[np.ndarray]) -> None:
         if self._writes:
+            self.folder.mkdir(exist_ok=True)
             write_trials(self._path(epoch), trials, self._shape)
         self._hold(epoch, trials)
 
     def prune(self) -> None:
         """Delete the files of dropped trials. Call it right after a checkpoint, since an older one needs them."""
         first = self._path(self.first_epoch)
-        for path in self._folder.glob(9 * "[0-9]" + ".npz") if self._writes else ():
+        for path in self.folder.glob(_OUR_NAMES) if self._writes else ():
             if path < first:
                 path.unlink()
 
@@ -179,7 +183,7 @@ class Replay:
         """A `part` of `count` windows, longest first. Each is placed uniformly in a uniformly drawn trial."""
         drawn = rng.integers(len(self), size=count)
         oldest = max(self._added - self._capacity, 0)
-        slots = np.where(drawn < self._protected, drawn, self._slot(oldest + drawn - self._protected))
+        slots = np.where(drawn < self.num_demonstrations, drawn, self._slot(oldest + drawn - self.num_demonstrations))
         steps = self._steps[slots]
         earliest = 1 - max_steps if overhang in ("start", "both") else 0
         latest = steps - 1 if overhang in ("end", "both") else np.maximum(steps - max_steps, 0)
@@ -193,20 +197,21 @@ class Replay:
     def _allocate(self, shape: tuple[int, int, int], on_disk: bool) -> np.ndarray:
         needed = 4 * shape[0] * shape[1] * shape[2]
         if not on_disk:
-            machine.require_memory(needed, machine.free_memory(), "--buffer-size, or add --disk-buffer")
+            machine.require_memory(
+                needed, machine.free_memory() / machine.local_processes(), "--buffer-size, or add --disk-buffer"
+            )
             return np.zeros(shape, np.float32)
-        fits = needed <= shutil.disk_usage(self._folder).free
-        require(
-            fits, f"--disk-buffer needs {needed / 2**30:,.1f} GiB in {self._folder}: make room, or lower --buffer-size"
-        )
-        with tempfile.TemporaryFile(dir=self._folder) as file:
+        disk = next(folder for folder in (self.folder, *self.folder.absolute().parents) if folder.is_dir())
+        fits = needed <= shutil.disk_usage(disk).free
+        require(fits, f"--disk-buffer needs {needed / 2**30:,.1f} GiB in {disk}: make room, or lower --buffer-size")
+        with tempfile.TemporaryFile(dir=disk) as file:
             return np.asarray(np.memmap(file, np.float32, "w+", shape=shape))
 
     def _path(self, epoch: int) -> Path:
-        return self._folder / f"{epoch:09}.npz"
+        return self.folder / f"{epoch:09}.npz"
 
     def _slot(self, number: int | np.ndarray) -> int | np.ndarray:
-        return self._protected + number % self._capacity
+        return self.num_demonstrations + number % self._capacity
 
     def _put(self, slot: int | np.ndarray, trial: np.ndarray, epoch: int = 0) -> None:
         self._rows[slot, : len(trial)], self._steps[slot], self._epochs[slot] = trial, len(trial) - 1, epoch

@@ -105,6 +105,7 @@ class Run(Generic[_State]):
         self._count, self._steps_each, self._leader, self._gather = count, steps_each, leader, gather
         self._score_episodes, self._holds_best = score_episodes, holds_best
         self._bar_origin = 0
+        self._scored = False  # the last iteration had a score of its own
         self._launched = time.monotonic()
         self._progress = _Progress()
         self._saved_iteration: int | None = None
@@ -188,7 +189,8 @@ class Run(Generic[_State]):
         progress.iteration += 1
         progress.step += self._steps_each
         progress.seconds += seconds
-        if self._score_tag in metrics:
+        self._scored = self._score_tag in metrics
+        if self._scored:
             progress.add_episodes(
                 metrics[self._score_tag], int(metrics.get("charts/episodes", 1)), self._score_episodes
             )
@@ -303,7 +305,13 @@ class Run(Generic[_State]):
         for leftover in folder.glob(".tmp*"):  # of a write that was killed
             leftover.unlink()
         score, files = progress.score, {}
-        if self._holds_best or score is None or progress.best_score is None or score >= progress.best_score:
+        current = self._scored or self._score_episodes > 1  # a single test speaks only for the weights that took it
+        if (
+            self._holds_best
+            or score is None
+            or progress.best_score is None
+            or (current and score >= progress.best_score)
+        ):
             files["best"] = {name: tensor for name, tensor in tensors.items() if name.startswith(self._policy_prefix)}
             if progress.episodes >= self._score_episodes:  # a few lucky episodes set no record
                 progress.best_score = score

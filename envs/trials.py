@@ -58,9 +58,10 @@ class Trials:
         """Seeds and actions, which stand for the state of any simulator without a pickle."""
         taken = np.arange(1, self.time.max() + 1) <= self.time[:, None]
         actions = np.where(taken, self.rows[:, 1 : self.time.max() + 1, ACTION], -1).astype(np.int16)
-        return {"seeds": self.seeds.copy(), "actions": actions}
+        return {"seeds": self.seeds.copy(), "actions": actions, "rows": self.rows[self.everyone, self.time]}
 
-    def restore(self, saved: Tensors) -> None:
+    def restore(self, saved: Tensors) -> bool:
+        """Tells whether the simulators came to the same rows again."""
         self.start(self.everyone, saved["seeds"])
         live = np.ones(len(self.everyone), bool)
         for actions in saved["actions"].T.astype(np.int64):
@@ -68,6 +69,7 @@ class Trials:
             live[which] = ~self.step(which, actions[which])
         # A simulator that does not repeat itself may have ended early. That trial begins again.
         self.start(np.flatnonzero(~live), self.seeds[~live])
+        return np.array_equal(self.rows[self.everyone, self.time], saved["rows"])
 
 
 def trial_return(trial: np.ndarray) -> float:

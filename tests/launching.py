@@ -1,20 +1,24 @@
 """Running a script as its user does, and reading what it leaves."""
 
+import importlib
 import json
 import shutil
+import signal
 import subprocess
 import sys
 import time
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
+from unittest import mock
 
 from numpy.testing import assert_array_equal
 from safetensors.numpy import load_file
 
 ROOT = Path(__file__).parents[1]
 PPO, PCT, MAPF = ROOT / "ppo_trxl_jax.py", ROOT / "pct_acktr.py", ROOT / "mapf_ppo_ray.py"
-META = ROOT / "meta_rl_amago_style.py"
+META, WORLD = ROOT / "meta_rl_amago_style.py", ROOT / "es_world_models_mpi.py"
+SCRIPTS = PPO, META, MAPF, WORLD, PCT
 
 
 @cache
@@ -34,6 +38,16 @@ def succeed(script, *words, **options):
     done = launch(script, *words, **options)
     assert done.returncode == 0, done.stderr
     return done.stdout
+
+
+def call(script, *words):
+    """The exit status of a command line, run in this process to save the imports."""
+    with mock.patch.object(sys, "argv", [script.name, *map(str, words)]), mock.patch.object(signal, "signal"):
+        try:
+            importlib.import_module(script.stem).main()
+        except SystemExit as stopped:
+            return stopped.code
+    return 0
 
 
 @contextmanager

@@ -118,7 +118,7 @@ def test_trials_under_way_are_restored_from_seeds_and_actions(make):
     rng, trials, copy = np.random.default_rng(0), Trials(make(), np.arange(3)), Trials(make(), np.zeros(3, int))
     for which in ([0, 1], [0], [0, 1], [0]):
         trials.step(np.array(which), rng.integers(2, size=len(which)))
-    copy.restore(trials.save())
+    assert not copy.restore({**trials.save(), "rows": trials.rows[:, 0]}) and copy.restore(trials.save())
     for one, other in zip(*(each.play_to_end(lambda t: t.time % 2) for each in (trials, copy)), strict=True):
         assert_array_equal(one, other)
 
@@ -138,6 +138,16 @@ def test_gymnasium_spaces_are_flattened_and_a_time_limit_is_no_termination():
     assert GymWorlds("Blackjack-v1", 1).observation_size == 32 + 11 + 2
     (trial,) = Trials(GymWorlds("MountainCar-v0", 1), ONLY).play_to_end(lambda t: t.time * 0)
     assert len(trial) == 201 and not trial[:, -1].any() and trial_return(trial) == -200
+
+
+@pytest.mark.parametrize(("observation", "reward"), [([0, 0, 0], 0), ([0, np.nan], 0), ([0, 0], [1, 2])])
+@pytest.mark.filterwarnings("ignore")
+def test_a_malformed_step_is_named(observation, reward):
+    worlds = GymWorlds("MountainCar-v0", 1, 500)
+    assert worlds.envs[0].spec.max_episode_steps == 500
+    worlds.envs[0].step = lambda _: (observation, reward, False, False, {})
+    with pytest.raises(UserError, match="--env-id MountainCar-v0 must return"):
+        worlds.step(ONLY, ONLY)
 
 
 def test_unsupported_spaces_are_refused():

@@ -2,17 +2,19 @@
 
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
 
 import numpy as np
 import pytest
-from launching import META, assert_same_run, latest, launch, loopback_only, rows, running, succeed, wait_for_rows
+from launching import META, assert_same_run, latest, launch, loopback_only, rows, succeed
 from numpy.testing import assert_allclose
 from PIL import Image
 
 import meta_rl_amago_style as meta
+from common.checkpoint import load_checkpoint
 from common.errors import UserError
 
 
@@ -43,27 +45,30 @@ def test_a_run_stopped_after_each_epoch_equals_an_unbroken_one(tmp_path, setting
     assert score(checkpoint=tmp_path / "parts", episodes=3)["episodes"] == 3
 
 
-def test_kill_and_resume(tmp_path):
-    flags = "--preset", "smoke", "--epochs", 40, "--checkpoint-every", 3, "--num-threads", 1
-    with running(META, *flags, "--run-dir", tmp_path / "killed") as process:
-        wait_for_rows(process, tmp_path / "killed", 8)
-    assert not (tmp_path / "killed" / "summary.json").exists()
-    meta.train(meta.Args(run_dir=tmp_path / "killed", resume=True))
-    train(tmp_path / "whole", epochs=40, checkpoint_every=3)
-    assert_same_run(tmp_path / "whole", tmp_path / "killed")
-    assert len(list((tmp_path / "killed" / "replay").iterdir())) < 8
-    train(tmp_path / "other", seed=1)
-    assert (latest(tmp_path / "other")["trials/seeds"] != latest(tmp_path / "whole")["trials/seeds"]).all()
-
-
 def test_a_cut_off_or_foreign_file_in_the_replay_is_named_and_the_run_goes_on(tmp_path, capsys):
     train(tmp_path)
     cut, foreign = tmp_path / "replay" / "000000003.npz", tmp_path / "replay" / "0 notes.npz"
     cut.write_bytes(cut.read_bytes()[:200])
     foreign.write_text("mine")
     assert train(tmp_path, resume=True, epochs=9)["steps"] == 9 * 4 * 7
+    assert not cut.exists()  # pruned in its turn
     said = capsys.readouterr().err
     assert f"Skipping {cut}" in said and f"Skipping {foreign}" in said and foreign.exists()
+    assert "resuming is not exact" in said
+
+
+def test_best_holds_the_weights_that_scored_best_and_a_kept_checkpoint_resumes_exactly(tmp_path, monkeypatch):
+    scores = iter([1, 9, 2, 2, 0])
+    monkeypatch.setattr(meta, "progress_metrics", lambda *_: {"eval/return": next(scores)})
+    train(tmp_path / "whole", epochs=6, eval_every=2, checkpoint_every=5, keep_every=1)
+    best = load_checkpoint(tmp_path / "whole", "meta_rl")
+    assert best.progress["iteration"] == 4
+    folder = shutil.copytree(tmp_path / "whole", tmp_path / "back") / "checkpoints"
+    shutil.copy(folder / f"step_{4 * 4 * 7}.safetensors", folder / "latest.safetensors")
+    meta.train(meta.Args(run_dir=tmp_path / "back", resume=True))
+    assert_same_run(tmp_path / "whole", tmp_path / "back")
+    train(tmp_path / "next", load_model=tmp_path / "whole", seed=1, learning_rate=0.0, epochs=1, eval_every=1)
+    assert (latest(tmp_path / "next")["params/actor.0.weight"] == best.tensors["params/actor.0.weight"]).all()
 
 
 def test_two_processes_take_the_same_steps_as_one(tmp_path):
@@ -126,7 +131,8 @@ def test_recorded_demonstrations_can_be_cloned(tmp_path):
         *(dict(k_episodes=0), dict(max_episode_steps=0), dict(lake_size=1), dict(lake_size=33), dict(gammas=(1.0,))),
         *(dict(critic_subset=5), dict(num_heads=3), dict(value_range=(1, 1)), dict(max_trial_steps=9)),
         *(dict(env_id="Pendulum-v1"), dict(hard_mode=True, env_id="CartPole-v1"), dict(demonstrations="nowhere")),
-        dict(batch_size=100_000, width=4096),
+        *(dict(batch_size=100_000, width=4096), dict(buffer_size=9e8), dict(buffer_size=9e8, disk_buffer=True)),
+        *(dict(lake_size=6, preset="cpu"), dict(eval_episodes=100_000, k_episodes=40)),
     ],
     ids=str,
 )
@@ -141,5 +147,10 @@ def test_evaluation_refuses_what_does_not_apply(tmp_path):
     for wrong in (dict(policy="oracle"), dict(wipe_memory=True), dict(k_episodes=3), dict(plot=tmp_path / "a.png")):
         with pytest.raises(UserError, match="needs the lake"):
             score(checkpoint=tmp_path, **wrong)
+    assert (
+        score(checkpoint=tmp_path, episodes=1, video=tmp_path / "a.gif")["score"]
+        >= Image.open(tmp_path / "a.gif").n_frames
+        > 3
+    )
     done = launch(META, "eval", "--slip-chance", 1.5)
     assert done.returncode == 2 and done.stderr.startswith("error: --slip-chance")

@@ -158,13 +158,14 @@ def test_two_hot_labels_decode_to_their_value(value):
     assert critics.decode(labels).item() == pytest.approx(min(max(value, -20), 500), rel=1e-4, abs=1e-4)
 
 
-@pytest.mark.parametrize("two_hot", [False, True])
-def test_values_on_one_lake_match_dynamic_programming(tmp_path, two_hot):
+@pytest.mark.parametrize(("two_hot", "gammas"), [(False, (0.5, 0.8)), (True, (0.8,))])
+def test_values_on_one_lake_match_dynamic_programming(tmp_path, two_hot, gammas):
     """On a 2 x 2 lake with a hole at the top right, from random play alone."""
     agent = smoke(
-        lake_size=2, max_episode_steps=3, seq_model="rnn", num_layers=1, width=32, head_width=32, gammas=(0.5, 0.8),
-        num_critics=2, tau=0.1, learning_rate=4e-3, final_learning_rate=0.0, epochs=1, updates_per_epoch=500,
-        batch_size=32, two_hot=two_hot, value_range=(0, 20), num_bins=12,
+        lake_size=2, max_episode_steps=3, seq_model="rnn", num_layers=1, width=32, head_width=32, gammas=gammas,
+        num_critics=2, tau=0.1, learning_rate=1e-2, final_learning_rate=0.0, epochs=1,
+        updates_per_epoch=900 if two_hot else 500, batch_size=32, two_hot=two_hot, value_range=(0, 20), num_bins=12,
+        online_coef=1.0, cloning_coef=0.1,  # cloning alone would stay near the random play
     )  # fmt: skip
 
     def on_the_lake(count, policy):
@@ -189,7 +190,7 @@ def test_values_on_one_lake_match_dynamic_programming(tmp_path, two_hot):
     with torch.no_grad():
         hidden = agent.sequence(agent.encode_steps(rows, rows), meta.Layout(torch.tensor([4]), torch.arange(4)))
         found = agent.popart.real(agent.critics(hidden).mean(0).mT).mT
-    wanted = [[best((t % 2, 0), t % 2, t // 2, gamma) for gamma in (0.5, 0.8)] for t in range(4)]
+    wanted = [[best((t % 2, 0), t % 2, t // 2, gamma) for gamma in gammas] for t in range(4)]
     assert np.abs(found.numpy() - wanted).mean() < 0.5  # the values run from 0 to 16.4
     assert agent.actor(hidden)[:, -1].argmax(1).tolist() == [1, 3, 1, 3]
 

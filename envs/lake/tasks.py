@@ -1,6 +1,7 @@
 """What a meta-learner is trained on, the lake or a Gymnasium environment, and how any policy is scored there."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ import numpy as np
 from common.errors import flag, require
 from common.files import check_output_path
 from common.pictures import save_gif
-from common.replay import ACTION, TrialShape, write_trials
+from common.replay import ACTION, MAX_FILE_BYTES, TrialShape, write_trials
 from common.settings import require_between, require_choices
 from common.statistics import mean_and_error
 from envs.lake import baselines, drawing
@@ -25,7 +26,6 @@ LAKE = "MetaFrozenLake"
 Policy = Callable[[Trials, np.random.Generator], Callable[[Trials], np.ndarray]]
 """Given trials that have just begun, it returns the function that chooses their actions."""
 
-_MAX_STEPS_HELD = 10**8
 _STEPS_AT_ONCE = 2**16  # trials are played in groups, which bounds a policy's memory
 _TEST, _VALIDATION = 3, 4  # streams of seeds; training has its own
 
@@ -35,6 +35,17 @@ class Task:
     env_id: str
     rules: Rules  # of the lake
     max_trial_steps: int | None = None  # of a Gymnasium environment
+
+    def __post_init__(self) -> None:
+        way, limit = 2 * self.rules.lake_size - 2, self.rules.attempt_steps
+        require(
+            way <= limit, f"at this --lake-size the goal is {way} steps away: raise --max-episode-steps from {limit}"
+        )
+
+    def check_room(self, count: int, name: str) -> None:
+        """Refuse more trials than could be held, or recorded in one file."""
+        most = MAX_FILE_BYTES // (4 * math.prod(self.shape().rows) + 8)
+        require(count <= most, f"{count:,} trials could take more than 1 GiB: lower {flag(name)} to {most}")
 
     def worlds(self, count: int) -> Worlds:
         if self.env_id == LAKE:
@@ -111,9 +122,6 @@ def _seeds(count: int, seed: int, stream: int) -> np.ndarray:
 def play(task: Task, policy: Policy, count: int, seed: int, stream: int = _TEST) -> list[np.ndarray]:
     """So many whole trials. A policy's own draws do not change which."""
     steps, seeds, rng = task.shape().max_steps, _seeds(count, seed, stream), np.random.default_rng([seed, stream, 1])
-    require(
-        count * steps <= _MAX_STEPS_HELD, f"{count:,} trials of {steps:,} steps are over 1e8 steps: play fewer episodes"
-    )
     size, played = min(max(_STEPS_AT_ONCE // steps, 1), 512, count), []
     with closing(task.worlds(size)) as worlds:
         for start in range(0, count, size):
@@ -157,7 +165,12 @@ def run_exam(exam: Exam, task: Task, trained: Policy) -> dict[str, Any]:
         lake_only = [*map(flag, exam.overrides), *["--plot"] * bool(exam.plot)]
         lake_only += [f"--policy {exam.policy}"] * (exam.policy in baselines.NAMES)
         require(not lake_only, f"{', '.join(lake_only)} needs the lake, and this checkpoint is for {task.env_id}")
+        if exam.video:
+            from envs.gym_worlds import check_draws
+
+            check_draws(task.env_id)
     task = dataclasses.replace(task, rules=dataclasses.replace(task.rules, **exam.overrides))
+    task.check_room(exam.episodes, "episodes")
     trials = play(task, trained if exam.policy == "trained" else baseline(exam.policy), exam.episodes, exam.seed)
     result = {"policy": exam.policy, **summarise(task, trials)}
     if exam.record:
