@@ -26,14 +26,11 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor, nn
-from torch.nn import functional
 from tqdm import tqdm
 
 from common import machine
 from common.checkpoint import Tensors, load_checkpoint, named
-from common.cli import run_command
+from common.cli import check_command_line, require_extra, run_command
 from common.env_presets import EnvArgs
 from common.errors import UserError, import_optional, require
 from common.files import check_output_path
@@ -52,7 +49,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         action_repeat=4, collect_policy="scripted", collect_noise=0.5, episodes_per_iteration=100,
         vision="patch-vae", vision_width=16, vision_batch=32, vision_learning_rate=1.5e-3, anneal=True,
         memory_batch=16, memory_learning_rate=4e-3, mixtures=3, sample_latent=False, done_weight=1.0,
-        episode_seeds="shared", weight_decay=0.0, fall_back=False, select_in_game=True,
+        episode_seeds="shared", weight_decay=0.0, fall_back=False,
     ),
     "smoke": dict(
         action_repeat=4, max_steps=48, collect_episodes=5, held_out_episodes=2, episodes_per_iteration=3,
@@ -69,8 +66,8 @@ ENV_PRESETS: dict[str, dict[str, dict[str, Any]]] = {
             collect_policy="sticky", collect_episodes=1000, collect_steps=400, random_start=True,
             latent_size=16, vision_epochs=2,
             memory_width=64, memory_updates=2000, reward_coef=0.2, components=32, patience=40,
-            generations=100, population=24, episodes_per_candidate=1, episodes_per_task=12,
-            eval_every=10, eval_episodes=24,
+            generations=200, population=24, episodes_per_candidate=2, episodes_per_task=24,
+            eval_every=20, eval_episodes=48,
         ),
     },
     "doom": {
@@ -78,11 +75,14 @@ ENV_PRESETS: dict[str, dict[str, dict[str, Any]]] = {
             _DOOM, latent_size=64, memory_width=512, memory_updates=24_400, memory_decay=0.99999, temperature=1.15,
         ),
         "cpu": dict(
-            _DOOM, collect_policy="scripted", collect_episodes=2000, latent_size=32, vision_epochs=4,
-            bright_weight=150.0, kl_tolerance=1.0,
-            memory_width=128, memory_updates=5000, controller="zh", dream_end="expected", components=64,
-            generations=100, population=32, episodes_per_candidate=16, episodes_per_task=4,
-            eval_every=25, eval_episodes=48, eval_dreams=256,
+            _DOOM, collect_policy="scripted", collect_noise=0.3, collect_episodes=3000,
+            round_generations=80, round_episodes=600, round_updates=2000,
+            vision="split-vae", latent_size=27, vision_epochs=1, vision_learning_rate=3e-3,
+            bright_weight=25.0, kl_tolerance=0.0,
+            memory_width=128, memory_updates=6000, done_coef=3.0, buttons=True, sample_latent=True,
+            dream_starts="anywhere", dream_steps=600, dream_end="expected", controller="zh", components=64,
+            generations=240, population=32, episodes_per_candidate=48, episodes_per_task=4, dreams_per_task=768,
+            eval_every=40, eval_episodes=48, eval_dreams=512,
         ),
         "smoke": dict(_DOOM, reward_coef=0.0, episodes_per_task=1),
     },
@@ -116,7 +116,7 @@ class Args(EnvArgs):
     collect_steps: int | None = None
     """frames after which such an episode is cut; by default --max-steps"""
     collect_policy: Literal["network", "sticky", "scripted"] = "network"
-    """who plays them: a new random controller each time, random actions held for a while, or the scripted baseline"""
+    """who plays them: random controllers, held random actions (mixed with a car's script), or the script"""
     collect_noise: float = 0.0
     """share of the time for which sticky random actions take over while collecting"""
     random_start: bool = False
@@ -132,8 +132,8 @@ class Args(EnvArgs):
     round_updates: int = 500
     """M's updates in such a round"""
 
-    vision: Literal["vae", "vae-gan", "patch-vae"] = "vae"
-    """the paper's VAE, a VAE with a learned similarity, or a cheaper VAE on patches that do not overlap"""
+    vision: Literal["vae", "vae-gan", "patch-vae", "split-vae"] = "vae"
+    """the paper's VAE, one with a learned similarity, a cheaper one on patches, or one that keeps Doom's fire apart"""
     latent_size: int = 32
     """numbers in z"""
     vision_width: int = 32
@@ -171,6 +171,10 @@ class Args(EnvArgs):
     """how many other steps a last step counts for in that loss"""
     reward_coef: float = 0.0
     """weight of the loss for predicting the reward; 0 drops that head, and a dream pays 1 per frame"""
+    buttons: bool = False
+    """tell Doom's M which button an action presses, not its exact value, which C could use to cheat in the dream"""
+    dream_starts: Literal["first", "anywhere"] = "first"
+    """dreams begin at first frames, or at any recorded moment, with M's state as it was there"""
     load_memory: Path | None = None
     """take M from this checkpoint or run folder, and V too unless --load-vision is given"""
 
@@ -184,6 +188,8 @@ class Args(EnvArgs):
     """where candidates are scored"""
     temperature: float = 1.0
     """above 1 the dream is more random than M believes the game to be"""
+    dream_steps: int | None = None
+    """frames after which a training dream is cut; by default --max-steps"""
     dream_end: Literal["threshold", "sample", "expected"] = "threshold"
     """a dream ends when the end is likelier than not, or by lot, or its rewards are weighted by the odds of living"""
 
@@ -240,7 +246,7 @@ class Args(EnvArgs):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_between(self, 1, MAX_STEPS[self.env_id], "action_repeat max_steps collect_steps")
+        require_between(self, 1, MAX_STEPS[self.env_id], "action_repeat max_steps collect_steps dream_steps")
         require_between(self, 1, 4096, "latent_size vision_width memory_width mixtures num_workers num_threads")
         require_between(self, 1, 10**6, "generations round_episodes held_out_episodes episodes_per_iteration")
         require_between(self, 1, 10**5, "vision_epochs memory_batch episodes_per_candidate dreams_per_task")
@@ -251,11 +257,14 @@ class Args(EnvArgs):
         require_between(self, 0, 10**5, "test_episodes")
         require_between(self, 0, self.input_size, "components")
         require_between(self, 0, 1, "collect_noise vision_learning_rate memory_learning_rate memory_decay sigma_decay")
-        require_between(self, 0, 1e4, "kl_tolerance bright_weight done_coef done_weight reward_coef")
+        require_between(self, 0, 1e4, "kl_tolerance bright_weight done_coef reward_coef")
         require_between(self, 0, 1e4, "sigma_limit learning_rate weight_decay")
-        require_between(self, 1e-6, 100, "temperature sigma")
+        require_between(self, 1e-6, 100, "temperature sigma done_weight")
         require(self.held_out_episodes < self.collect_episodes, "--held-out-episodes must be below --collect-episodes")
         require(self.vision != "vae-gan" or not self.bright_weight, "--vision vae-gan needs --bright-weight 0")
+        require(self.env_id == "doom" or not self.buttons, "the car has no buttons: give --no-buttons")
+        if self.vision == "split-vae":
+            require(self.latent_size > 3, "--vision split-vae needs a --latent-size above 3")
         self._check_population()
         if self.train_in == "dream":
             require(self.memory_updates or self.load_memory, "an untrained M cannot dream: give --train-in game")
@@ -310,6 +319,15 @@ class EvalArgs:
         require_between(self, 1, 4096, "num_workers")
 
 
+if __name__ == "__main__" and not handed_over():  # answer --help and wrong flags before the slow imports
+    require_extra("world-models")
+    check_command_line(Args.for_command(sys.argv[1:]), EvalArgs)
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+
 def generator(seed: int, purpose: str, *indices: int) -> np.random.Generator:
     """Every random draw depends on the seed, what it is for and where in the run it is, and never on a rank."""
     return np.random.default_rng([seed, *purpose.encode(), *indices])
@@ -321,6 +339,9 @@ def episode_seeds(seed: int, purpose: str, count: int, *indices: int) -> np.ndar
 
 
 # --------------------------------------------------------------------------------------------------------- vision
+
+
+_BRIGHT = 0.62  # in Doom, little but fire is redder than this
 
 
 def to_images(frames: np.ndarray, device: torch.device | str = "cpu") -> Tensor:
@@ -382,14 +403,12 @@ class Vae(nn.Module):
 
     def losses(self, images: Tensor) -> dict[str, Tensor]:
         mu, logvar = self.encode(images)
-        error, kl = (
-            functional.mse_loss(self.decode(draw(mu, logvar)), images, reduction="none"),
-            kl_from_prior(mu, logvar),
-        )
+        error = functional.mse_loss(self.decode(draw(mu, logvar)), images, reduction="none")
+        kl = kl_from_prior(mu, logvar)
         plain = weighted = error.sum() / len(images)
         if self.args.bright_weight:
             # A frame's bright pixels share the weight, or one explosion would outweigh a thousand distant fireballs.
-            bright = (images[:, :1] > 0.62).float()
+            bright = (images[:, :1] > _BRIGHT).float()
             share = bright * (8 / (8 + bright.sum((1, 2, 3), keepdim=True)))
             weighted = plain + self.args.bright_weight * (error * share).sum() / len(images)
         floor = self.args.kl_tolerance * self.args.latent_size
@@ -419,6 +438,62 @@ class PatchVae(Vae):
 
     def encode(self, images: Tensor) -> tuple[Tensor, Tensor]:
         return super().encode((images - 0.4).mul_(6))  # the games' pixels then have about mean 0 and variance 1
+
+
+class SplitVae(Vae):
+    """Ours, for Doom. A few dimensions of z hold the room, and the rest hold a linear code of the bright pixels.
+
+    In one tangled code, M's doubt about a new fireball also blurs where the player stands, and the dream falls apart.
+    """
+
+    room_size, glow_shape = 3, (5, 32)
+
+    def build(self, width: int, latent: int) -> tuple[nn.Module, nn.Module]:
+        room, glow, cells = self.room_size, latent - self.room_size, math.prod(self.glow_shape)
+        see_room = nn.Sequential(*with_relu(nn.Linear(768, 4 * width)), nn.Linear(4 * width, 2 * room))
+        hidden = with_relu(nn.Linear(room, 4 * width), nn.Linear(4 * width, 4 * width))
+        draw_room = nn.Sequential(*hidden, nn.Linear(4 * width, 768))
+        encoder = nn.ModuleDict({"room": see_room, "glow": nn.Linear(cells, glow)})
+        decoder = nn.ModuleDict({"room": draw_room, "glow": nn.Linear(glow, cells)})
+        self.glow_logvar = nn.Parameter(torch.full([glow], -3.0))
+        return encoder, decoder
+
+    def split(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """The frame at 16 x 16 without its highlights, and the log of the number of bright pixels in each cell."""
+        room = functional.avg_pool2d(images, 4).clamp(max=0.55).flatten(1)
+        bands = functional.pad((images[:, 0] > _BRIGHT).float(), (1, 1, 8, 8)).unflatten(1, (5, 16)).sum(2)
+        glow = bands.unfold(-1, 4, 2) @ bands.new_tensor([0.25, 0.75, 0.75, 0.25])
+        return 6 * (room - 0.33), glow.log1p().flatten(1)
+
+    def posterior(self, room: Tensor, glow: Tensor) -> tuple[Tensor, Tensor]:
+        see_room, see_glow = self.encoder.children()
+        (mu, logvar), code = see_room(room).chunk(2, -1), see_glow(glow)
+        return torch.cat([mu, code], -1), torch.cat([logvar, self.glow_logvar.expand_as(code)], -1)
+
+    def rebuild(self, z: Tensor) -> list[Tensor]:
+        return [
+            part(code) for part, code in zip(self.decoder.children(), z.tensor_split([self.room_size], -1), strict=True)
+        ]
+
+    def encode(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        return self.posterior(*self.split(images))
+
+    def decode(self, z: Tensor) -> Tensor:
+        """Only for pictures."""
+        room, glow = self.rebuild(z)
+        room = functional.interpolate(room.unflatten(1, (3, 16, 16)) / 6 + 0.33, 64, mode="bilinear")
+        glow = functional.interpolate(glow.unflatten(1, (1, *self.glow_shape)), (80, 64), mode="bilinear")[:, :, 8:-8]
+        return room.lerp(room.new_tensor([1.0, 0.95, 0.5])[:, None, None], (glow - 0.3).clamp(0, 1)).clamp(0, 1)
+
+    def losses(self, images: Tensor) -> dict[str, Tensor]:
+        seen = self.split(images)
+        mu, logvar = self.posterior(*seen)
+        room, glow = (
+            (x - y).square().sum() / len(x) for x, y in zip(self.rebuild(draw(mu, logvar)), seen, strict=True)
+        )
+        kl, floor = kl_from_prior(mu, logvar), self.args.kl_tolerance * self.args.latent_size
+        total = 2 * room + self.args.bright_weight * glow + kl.clamp(min=floor).mean()
+        return {"vision": total, "room": room, "glow": glow, "kl": kl.mean()}
 
 
 class VaeGan(Vae):
@@ -475,7 +550,7 @@ class VaeGan(Vae):
 
 # --------------------------------------------------------------------------------------------------------- memory
 
-_DREAM_STARTS = 1000
+_DREAM_STARTS = 2000
 
 
 class State(NamedTuple):
@@ -512,13 +587,30 @@ class Memory(nn.Module):
         self.done = nn.Linear(width, 1) if args.done_coef else None
         self.reward = nn.Linear(width, 1) if args.reward_coef else None
         self.lstm.get_parameter("bias_hh_l0").data[width : 2 * width] += 1  # the forget gate starts open
-        self.register_buffer("starts", torch.zeros(_DREAM_STARTS, 2, args.latent_size))  # first frames' mu and logvar
+        # Where dreams begin: mu, logvar, h and c. At first frames the last two are zero, and are left out.
+        size = 2 * args.latent_size + 2 * width * (args.dream_starts == "anywhere")
+        self.register_buffer("starts", torch.zeros(_DREAM_STARTS, size, dtype=torch.half))
 
     def initial(self, count: int) -> State:
-        return State(*torch.zeros(2, count, self.args.memory_width))
+        return State(*torch.zeros(2, count, self.args.memory_width, device=self.starts.device))
+
+    def start(self, seeds: np.ndarray) -> tuple[Tensor, Tensor, State]:
+        posterior, state = self.starts[seeds % _DREAM_STARTS].float().tensor_split([2 * self.args.latent_size], -1)
+        mu, logvar = posterior.chunk(2, -1)
+        return mu, logvar, State(*state.chunk(2, -1)) if state.numel() else self.initial(len(seeds))
+
+    def inputs(self, z: Tensor, action: Tensor) -> Tensor:
+        return torch.cat([z, action.sign() * (action.abs() > 0.3333) if self.args.buttons else action], -1)
 
     def step(self, z: Tensor, action: Tensor, state: State) -> State:
-        return State(*torch.lstm_cell(torch.cat([z, action], -1), state, *self.lstm.parameters()))
+        return State(*torch.lstm_cell(self.inputs(z, action), state, *self.lstm.parameters()))
+
+    def replay(self, batch: Sequences) -> State:
+        """The state before each real step of a batch, in the order of `batch.z[:-1][batch.valid.bool()]`."""
+        states = [self.initial(batch.z.shape[1])]
+        for z, action in zip(batch.z, batch.action[:-1], strict=False):
+            states.append(self.step(z, action, states[-1]))
+        return State(*(torch.stack(each)[batch.valid.bool()] for each in zip(*states, strict=True)))
 
     def predict(self, h: Tensor) -> Prediction:
         logit, mean, log_std = self.mixture(h).unflatten(-1, (3, self.args.mixtures, -1)).unbind(-3)
@@ -526,7 +618,7 @@ class Memory(nn.Module):
         return Prediction(logit, mean, log_std, done, reward)
 
     def forward(self, z: Tensor, action: Tensor) -> Prediction:  # whole episodes, [T, B, ...]
-        return self.predict(self.lstm(torch.cat([z, action], -1))[0])
+        return self.predict(self.lstm(self.inputs(z, action))[0])
 
 
 def mixture_nll(prediction: Prediction, z: Tensor) -> Tensor:  # [..., Z]
@@ -549,9 +641,8 @@ def memory_losses(memory: Memory, batch: Sequences, steps: float) -> dict[str, T
         losses["done"] = (errors * weight).sum() / steps
         total = total + args.done_coef * losses["done"]
     if prediction.reward is not None:
-        losses["reward"] = (
-            (prediction.reward - batch.reward / args.action_repeat).square() * batch.valid
-        ).sum() / steps
+        errors = (prediction.reward - batch.reward / args.action_repeat).square()
+        losses["reward"] = (errors * batch.valid).sum() / steps
         total = total + args.reward_coef * losses["reward"]
     return {"memory": total, **losses}
 
@@ -593,7 +684,7 @@ class Controller(nn.Module):
         self.layers = list(itertools.pairwise([args.components or args.input_size, *hidden, ACTION_SIZE[args.env_id]]))
         self.register_buffer("weights", torch.zeros(sum((inputs + 1) * outputs for inputs, outputs in self.layers)))
         self.register_buffer("centre", torch.zeros(args.input_size))
-        self.register_buffer("basis", torch.zeros(args.input_size, args.components))
+        self.register_buffer("basis", torch.eye(args.input_size, args.components))
 
     def inputs(self, z: Tensor, state: State) -> Tensor:
         extra = {"zh": [state.h], "zc": [state.c], "zch": [state.c, state.h]}.get(self.args.controller, [])
@@ -620,7 +711,7 @@ class Controller(nn.Module):
 _PARTS = ("vision", "memory", "controller")
 _SHAPED_BY = {
     "vision": "--env-id, --vision, --vision-width and --latent-size",
-    "memory": "--env-id, --action-repeat, --memory-width, --mixtures, --done-coef and --reward-coef",
+    "memory": "--env-id, --memory-width, --mixtures, --done-coef, --reward-coef and --dream-starts",
     "controller": "--controller and --components",
 }
 
@@ -633,7 +724,7 @@ class Agent(nn.Module):
     def __init__(self, args: Args) -> None:
         super().__init__()
         self.args = args
-        self.vision = {"vae": Vae, "vae-gan": VaeGan, "patch-vae": PatchVae}[args.vision](args)
+        self.vision = {"vae": Vae, "vae-gan": VaeGan, "patch-vae": PatchVae, "split-vae": SplitVae}[args.vision](args)
         self.memory, self.controller = Memory(args), Controller(args)
         self.register_buffer("seals", torch.zeros(len(_PARTS), 32, dtype=torch.uint8))
         self.to(memory_format=torch.channels_last).eval()  # type: ignore[call-overload]
@@ -646,7 +737,7 @@ class Agent(nn.Module):
 
     def digest(self, part: str) -> Tensor:
         args, parts = self.args, _PARTS[: _PARTS.index(part) + 1]
-        digest = hashlib.sha256(f"{args.env_id} {part == 'vision' or args.action_repeat}".encode())
+        digest = hashlib.sha256(f"{args.env_id} {part == 'vision' or (args.action_repeat, args.buttons)}".encode())
         for x in (x for name in parts for x in self.get_submodule(name).state_dict().values()):
             digest.update(x.cpu().numpy().tobytes())
         return torch.tensor(list(digest.digest()), dtype=torch.uint8)
@@ -666,7 +757,7 @@ class Agent(nn.Module):
         self.seal(part)
         require(
             np.array_equal(self.seals[index].numpy(), tensors["seals"][index]),
-            f"the {part} in {source} was made for another game, action repeat, V or M: take all from one run",
+            f"the {part} in {source} was made for another game, V, M, --action-repeat or --buttons: use one run's",
         )
 
 
@@ -730,9 +821,9 @@ def dream(agent: Agent, weights: Tensor, seeds: np.ndarray, max_steps: int) -> I
     """Play inside M (section 4). Each step yields, for the dreams that go on: their places, z, reward and frames."""
     args, memory, size = agent.args, agent.memory, agent.args.latent_size
     noises = dream_noise(seeds, size)
-    z, logvar = memory.starts[seeds % _DREAM_STARTS].unbind(1)
+    z, logvar, state = memory.start(seeds)
     z = z + args.sample_latent * (logvar / 2).exp() * next(noises)[:, :size]
-    live, alive, state = torch.arange(len(seeds)), torch.ones(len(seeds)), memory.initial(len(seeds))
+    live, alive = torch.arange(len(seeds)), torch.ones(len(seeds))
     for step in range(0, max_steps, args.action_repeat):
         state = memory.step(z, agent.controller(weights, z, state), state)
         prediction, frames = memory.predict(state.h), alive * min(args.action_repeat, max_steps - step)
@@ -740,10 +831,9 @@ def dream(agent: Agent, weights: Tensor, seeds: np.ndarray, max_steps: int) -> I
         normal, uniform, lot = next(noises)[live].split([size, size, 1], -1)
         z = sample_mixture(prediction, args.temperature, uniform, normal)
         if prediction.done is not None:
-            ends = prediction.done.sigmoid()
-            alive = (
-                alive * {"threshold": ends <= 0.5, "sample": ends <= lot[:, 0], "expected": 1 - ends}[args.dream_end]
-            )
+            ends = (prediction.done - math.log(args.done_weight)).sigmoid()  # the loss's weight multiplies the odds
+            survives = {"threshold": prediction.done <= 0, "sample": ends <= lot[:, 0], "expected": 1 - ends}
+            alive = alive * survives[args.dream_end]
             going = (alive > 0.02).nonzero()[:, 0]
             if len(going) == 0:
                 return
@@ -1109,11 +1199,11 @@ class Pipeline:
         self.best_score, self.step_cap = float(tensors["best_score"]), int(tensors["step_cap"])
         self.best = named(tensors, "params/") if self.best_score > -math.inf else {}
         for part, adam in self.adams.items():
-            saved = (named(tensors, f"adam/{part}/{index}/") for index in range(len(adam.param_groups[0]["params"])))
-            state = {
-                index: {name: torch.tensor(x) for name, x in each.items()} for index, each in enumerate(saved) if each
-            }
-            adam.load_state_dict(adam.state_dict() | {"state": state})
+            for index, weight in enumerate(adam.param_groups[0]["params"]):
+                for name, x in named(tensors, f"adam/{part}/{index}/").items():
+                    # Fused Adam pairs numbers by their place in memory, so a moment needs its weight's layout.
+                    empty = weight.new_empty(()) if name == "step" else torch.empty_like(weight)
+                    adam.state[weight][name] = empty.copy_(torch.tensor(x))
 
     def collect(self, _: Phase | None, numbers: Sequence[int]) -> Outcome:
         """The first episodes are played by --collect-policy, and those of later rounds by the search's centre."""
@@ -1136,9 +1226,8 @@ class Pipeline:
     def encode(self, _: Phase | None, numbers: Sequence[int]) -> Outcome:
         self.replace_lost_frames(numbers)
         options = dict(folder=str(self.store.folder), source=self.source)
-        count = int(
-            self.crew.run("encode", self.agent, {"numbers": np.array(numbers)}, None, **options)["length"].sum()
-        )
+        lengths = self.crew.run("encode", self.agent, {"numbers": np.array(numbers)}, None, **options)["length"]
+        count = int(lengths.sum())
         return {"encode/frames": count}, count
 
     def latents(self, numbers: Sequence[int]) -> list[Tensors]:
@@ -1210,12 +1299,27 @@ class Pipeline:
             self.run.tick(len(rows) / len(updates))
         memory.eval()
         if updates.stop == total:
-            numbers = range(min(args.collect_episodes, _DREAM_STARTS))
-            firsts = [[each["mu"][0].copy(), each["logvar"][0].copy()] for n in numbers for each in self.latents([n])]
-            memory.starts.copy_(torch.from_numpy(np.resize(np.array(firsts), memory.starts.shape)))
+            self.choose_dream_starts(phase.round)
             self.agent.seal("memory")
         due = updates.stop == total or updates.start % (10 * _UPDATES_PER_ITERATION) == 0
         return averages("losses/", rows) | (self.check_memory() if due else {}), int(work)
+
+    @torch.no_grad()
+    def choose_dream_starts(self, turn: int) -> None:
+        """From the latest episodes, which are the most like the controller's own."""
+        args, memory, rows = self.args, self.agent.memory, []
+        for numbers in chunks(range(episodes_after(args, turn))[-1000:], args.episodes_per_iteration):
+            episodes = self.latents(numbers)
+            posteriors = [dict(each, mu=np.hstack([each["mu"], each["logvar"]])) for each in episodes]
+            table = to_sequences(posteriors, False, self.device).z[:-1]
+            if args.dream_starts == "first":
+                rows.append(table[0].clone())
+            else:
+                batch = to_sequences(episodes, args.sample_latent, self.device)
+                moments = torch.cat([table[batch.valid.bool()], *memory.replay(batch)], -1)
+                rows.append(moments[torch.randint(len(moments), [2 * len(episodes)])])
+        starts = torch.cat(rows)
+        memory.starts.copy_(starts[torch.arange(_DREAM_STARTS) % len(starts)])
 
     @torch.no_grad()
     def check_memory(self) -> dict[str, float]:
@@ -1224,9 +1328,8 @@ class Pipeline:
         real, shuffled, steps = batch.valid.bool(), batch.action.clone(), batch.valid.sum().item()
         shuffled[real] = batch.action[real][torch.randperm(int(steps))]
         losses = memory_losses(self.agent.memory, batch, steps)
-        losses["latent_shuffled_actions"] = memory_losses(self.agent.memory, batch._replace(action=shuffled), steps)[
-            "latent"
-        ]
+        misled = memory_losses(self.agent.memory, batch._replace(action=shuffled), steps)
+        losses["latent_shuffled_actions"] = misled["latent"]
         variance = (batch.z[1:] - batch.z[:-1])[real].square().mean(0)
         losses["latent_standing_still"] = 0.5 * (2 * math.pi * math.e * (variance + 1e-12)).log().mean()
         return averages("held_out/", [losses])
@@ -1234,22 +1337,18 @@ class Pipeline:
     @torch.no_grad()
     def whiten_inputs(self) -> None:
         count = min(self.args.collect_episodes, self.args.episodes_per_iteration)
-        batch, memory = (
-            to_sequences(self.latents(range(count)), self.args.sample_latent, self.device),
-            self.agent.memory,
-        )
-        state, inputs = State(*(x.to(self.device) for x in memory.initial(count))), []
-        for z, action, valid in zip(batch.z, batch.action, batch.valid.bool(), strict=False):
-            inputs.append(self.agent.controller.inputs(z, state)[valid])
-            state = memory.step(z, action, state)
-        self.agent.controller.whiten(torch.cat(inputs))
+        batch = to_sequences(self.latents(range(count)), self.args.sample_latent, self.device)
+        controller, states = self.agent.controller, self.agent.memory.replay(batch)
+        controller.whiten(controller.inputs(batch.z[:-1][batch.valid.bool()], states))
 
     def evolve(self, _: Phase, generation: int) -> Outcome:
         args, strategy = self.args, self.strategy
         if generation == 0 and args.components:
             self.whiten_inputs()
         candidates, seeds = strategy.ask(), generation_seeds(args, generation)
-        options = {"max_steps": self.step_cap} | ({"patience": args.patience} if args.train_in == "game" else {})
+        options = {"max_steps": self.step_cap, "patience": args.patience}
+        if args.train_in == "dream":
+            options = {"max_steps": min(self.step_cap, args.dream_steps or self.step_cap)}
         played = self.crew.run(args.train_in, self.agent, {"seeds": seeds.ravel()}, candidates, **options)
         returns, lengths = played["return"].reshape(seeds.shape), np.nan_to_num(played["length"])
         fitness = returns.mean(1) if args.fitness == "mean" else returns.min(1)
@@ -1272,8 +1371,10 @@ class Pipeline:
                 rows = {"seeds": episode_seeds(args.seed, "validate", count)}
                 played = self.crew.run(venue, agent, rows, self.strategy.mean[None], max_steps=args.step_limit)
                 metrics |= spread(f"eval/{venue}_return", played["return"])
-        score = metrics.get(f"eval/{'game' if args.select_in_game else args.train_in}_return", -math.inf)
-        if score > self.best_score:
+        venue = "game" if args.select_in_game else args.train_in
+        score = metrics.get(f"eval/{venue}_return", -math.inf)
+        outdated = venue == "dream" and self.best and self.best["seals"][1].tolist() != agent.seals[1].tolist()
+        if score > (-math.inf if outdated else self.best_score):  # a record in an earlier M's dream counts no more
             agent.controller.weights.copy_(torch.from_numpy(self.strategy.mean))
             agent.seal("controller")
             self.best, self.best_score = agent.tensors(), score
@@ -1349,6 +1450,8 @@ def iterate(args: Args, run: Run[Tensors], pipeline: Pipeline) -> bool:
         torch.manual_seed(int(generator(args.seed, "torch", iteration).integers(2**63)))
         metrics, work = getattr(pipeline, phase.stage)(phase, phase.items[place])
         run.record(pipeline.snapshot(), metrics, work)
+        if place == len(phase.items) - 1:
+            run.save()
     return True
 
 
@@ -1367,7 +1470,6 @@ def lead_training(args: Args, ranks: Ranks) -> dict[str, Any]:
         if run.saved:
             pipeline.restore(run.saved)
         if iterate(args, run, pipeline) and args.stage in ("all", "test") and args.test_episodes:
-            run.save()
             run.say("Testing the best controller. If this is stopped, --resume continues it.")
             test = tested["test"] = pipeline.test()
             run.say(f"Test score {test['score']:.0f} +- {test['score_sem']:.0f}; random {test['random_score']:.0f}")

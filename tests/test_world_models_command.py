@@ -95,6 +95,13 @@ def test_stopping_after_every_iteration_gives_the_same_run(car, tmp_path):
     assert_same_run(car, tmp_path)
 
 
+def test_a_stop_in_the_middle_of_vision_keeps_adams_moments(tmp_path):
+    train(tmp_path / "whole", vision_epochs=2, generations=1)
+    for minutes in (0, 0, 0, None):  # two iterations collect
+        train(tmp_path, vision_epochs=2, generations=1, resume=True, max_minutes=minutes)
+    assert_same_run(tmp_path / "whole", tmp_path)
+
+
 def test_another_seed_gives_another_run(car, tmp_path):
     train(tmp_path, **CAR, seed=1)
     assert column(tmp_path, "collect/return") != column(car, "collect/return")
@@ -161,6 +168,7 @@ def test_a_test_keeps_its_finished_episodes(car, tmp_path):
     [
         dict(vision="vae-gan", optimizer="ga", population=11, episode_seeds="shared", controller="z-hidden"),
         dict(vision="patch-vae", optimizer="ses", population=10, train_in="dream", controller="zc", anneal=True),
+        dict(vision="split-vae", bright_weight=1.0, train_in="dream", dream_steps=8, select_in_game=True),
         dict(memory_updates=0, optimizer="oes", controller="z", random_start=True, patience=8, sample_latent=False),
     ],
 )
@@ -189,6 +197,21 @@ def test_fitness_cap_and_falling_back(car, tmp_path, monkeypatch):
     assert column(tmp_path, "eval/best_return") == [5, 9, 9] and not np.allclose(centres[1], centres[2])
     for kept in (wm.load_agent(tmp_path).controller.weights, latest(tmp_path)["strategy/mean"]):
         assert_array_equal(kept, centres[1].astype(np.float32))
+
+
+def test_a_record_in_an_earlier_dream_does_not_stand(tmp_path, monkeypatch):
+    scores, play = iter([9.0, 5.0, 4.0, 3.0]), wm.Crew.run
+
+    def scored(crew, verb, agent, rows, candidates=None, **options):
+        if verb == "dream" and len(candidates) == 1:
+            return {"return": np.full(2, next(scores))}
+        return play(crew, verb, agent, rows, candidates, **options)
+
+    monkeypatch.setattr(wm.Crew, "run", scored)
+    train(
+        tmp_path, train_in="dream", generations=4, eval_every=1, round_generations=2, round_episodes=1, round_updates=1
+    )
+    assert column(tmp_path, "eval/best_return") == [9, 9, 4, 4]
 
 
 def test_another_runs_parts_are_reused_only_if_they_fit(car, doom, tmp_path):

@@ -8,6 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
+from safetensors.numpy import load_file
 from torch import distributions
 from torch.testing import assert_close
 
@@ -170,6 +171,28 @@ def test_playing_gives_the_states_of_the_training_pass(env_id):
         assert_allclose(agent.controller(weights[1].expand(8, -1), z, wm.State(h, h)), actions, atol=1e-5)
 
 
+def test_dreams_that_begin_anywhere_have_the_state_of_that_moment(tmp_path):
+    flags = dict(preset="smoke", env_id="doom", dream_starts="anywhere", sample_latent=False, buttons=True)
+    wm.train(wm.Args(**flags, generations=1, num_workers=1, test_episodes=0, run_dir=tmp_path))
+    memory, moments = wm.load_agent(tmp_path).memory.requires_grad_(False), []
+    for path in (tmp_path / "episodes" / "latents").iterdir():
+        episode = {name: torch.tensor(x).float() for name, x in load_file(path).items()}
+        pressed = (episode["action"] > 1 / 3).float() - (episode["action"] < -1 / 3).float()
+        h = memory.lstm(torch.cat([episode["mu"][:-1], pressed], -1))[0]
+        moments.append(torch.cat([episode["mu"][:-1], torch.cat([0 * h[:1], h[:-1]])], -1))
+    mu, _, state = memory.start(np.arange(10))
+    assert state.h.any() and torch.cdist(torch.cat([mu, state.h], -1), torch.cat(moments)).amin(1).max() < 2e-3
+
+
+def test_the_split_vae_keeps_a_fireball_out_of_the_rooms_code():
+    vision, images = make_agent(vision="split-vae", latent_size=9).vision, torch.full([2, 3, 64, 64], 0.6)
+    images[1, 0, 30:32, 10:12] = 1
+    plain, fiery = vision.encode(images)[0]
+    assert_close(plain[:3], fiery[:3])
+    assert (plain[3:] != fiery[3:]).all()
+    assert vision.split(images)[1].expm1().sum(1).tolist() == pytest.approx([0, 4])  # each pixel counts once
+
+
 def dream_returns(agent, weights, seeds, max_steps):
     worker = wm.Worker(ExitStack())
     worker.agent = agent
@@ -178,7 +201,7 @@ def dream_returns(agent, weights, seeds, max_steps):
 
 @pytest.mark.parametrize("end", ["threshold", "sample", "expected"])
 def test_a_batch_of_dreams_equals_one_at_a_time(end):
-    agent = make_agent(env_id="doom", dream_end=end, temperature=1.2)
+    agent = make_agent(env_id="doom", dream_end=end, temperature=1.2, done_weight=1.0)
     agent.memory.done.weight.mul_(12)
     agent.memory.done.bias.fill_(-2.5)
     weights, seeds = random_weights(agent, 8), [5, 6, 7, 8, 5, 6, 9, 10]
@@ -191,10 +214,11 @@ def test_a_batch_of_dreams_equals_one_at_a_time(end):
 @pytest.mark.parametrize(
     ("end", "odds", "wanted"),
     # With a constant chance p of the end, the steps are geometric with mean 1 / p, and each is 4 frames.
-    [("threshold", 0.4, 202), ("threshold", 0.6, 4), ("sample", 0.25, 16), ("expected", 0.25, 16)],
+    # A head that counts each end 3 times says 1/2 where p is 1/4.
+    [("threshold", 0.4, 202), ("threshold", 0.6, 4), ("sample", 0.5, 16), ("expected", 0.5, 16)],
 )
 def test_how_a_dream_ends(end, odds, wanted):
-    agent = make_agent(env_id="doom", dream_end=end)
+    agent = make_agent(env_id="doom", dream_end=end, done_weight=3.0)
     agent.memory.done.weight.zero_()
     agent.memory.done.bias.fill_(np.log(odds / (1 - odds)))
     assert dream_returns(agent, random_weights(agent, 2000), range(2000), 202).mean() == pytest.approx(
