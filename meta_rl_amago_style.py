@@ -299,10 +299,8 @@ class FeedForward(nn.Module):
     def __init__(self, args: Args, _: int) -> None:
         super().__init__()
         width, wide = args.width, args.width * args.expansion
-        self.first, self.last = (
-            nn.Linear(width // 2, width),
-            nn.Sequential(nn.Linear(width, width), nn.LayerNorm(width)),
-        )
+        self.first = nn.Linear(width // 2, width)
+        self.last = nn.Sequential(nn.Linear(width, width), nn.LayerNorm(width))
         self.blocks = nn.ModuleList(
             nn.Sequential(nn.Linear(width, wide), nn.LeakyReLU(), nn.Linear(wide, width), nn.LeakyReLU())
             for _ in range(args.num_layers)
@@ -321,6 +319,42 @@ class FeedForward(nn.Module):
         return self(x)
 
 
+class GruScan(torch.autograd.Function):
+    """A layer of torch's GRU, from its input's share of the gates [T, B, 3 D] to the states [T, B, D].
+
+    On a CPU torch records every step's small operations. Written out, the way back takes three for each step.
+    """
+
+    @staticmethod
+    def forward(context: Any, inputs: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        width, matrix = weight.shape[1], weight.T.contiguous()
+        gates, states = inputs.new_empty(inputs.shape), inputs.new_zeros(len(inputs) + 1, inputs.shape[1], width)
+        fresh, h = torch.empty_like(states[1:]), states.unbind()
+        parts = gates, fresh, *gates.chunk(3, -1), *inputs.chunk(3, -1)
+        for t, (all_three, new, reset, keep, recalled, x_reset, x_keep, x_new) in enumerate(zip(*parts, strict=True)):
+            torch.addmm(bias, h[t], matrix, out=all_three)
+            torch.addcmul(x_new, reset.add_(x_reset).sigmoid_(), recalled, out=new).tanh_()
+            torch.lerp(new, h[t], keep.add_(x_keep).sigmoid_(), out=h[t + 1])
+        context.save_for_backward(weight, gates, fresh, states)
+        return states[1:]
+
+    @staticmethod
+    def backward(context: Any, *to_outputs: Tensor) -> tuple[Tensor, ...]:
+        (weight, gates, fresh, states), to_h = context.saved_tensors, to_outputs[0].contiguous().clone()
+        (reset, keep, recalled), before = gates.chunk(3, -1), states[:-1]
+        by_new = (1 - fresh.square()).mul_(1 - keep)  # slopes of the next state, by each gate before its squashing
+        by_recalled, by_keep = by_new * reset, (before - fresh).mul_(keep).mul_(1 - keep)
+        to_gates = torch.stack([(1 - reset).mul_(recalled).mul_(by_recalled), by_keep, by_recalled], 2)  # [T, B, 3, D]
+        for t in reversed(range(len(to_h))):
+            now = to_gates[t].mul_(to_h[t, :, None]).flatten(1)
+            if t:
+                to_h[t - 1].addcmul_(to_h[t], keep[t]).addmm_(now, weight)
+        rows = to_gates.view(-1, len(weight))
+        to_weight, to_bias = rows.T @ before.flatten(0, 1), rows.sum(0)
+        to_gates[:, :, 2] = by_new.mul_(to_h)
+        return to_gates.flatten(2), to_weight, to_bias
+
+
 class Recurrent(nn.Module):
     def __init__(self, args: Args, _: int) -> None:
         super().__init__()
@@ -328,7 +362,13 @@ class Recurrent(nn.Module):
         self.last = nn.Sequential(nn.Linear(args.width, args.width), nn.LayerNorm(args.width))
 
     def forward(self, x: Tensor, layout: Layout) -> Tensor:
-        return self.last(layout.unpad(self.gru(layout.pad(x))[0]))
+        if not x.is_cpu:
+            return self.last(layout.unpad(self.gru(layout.pad(x))[0]))
+        for layer in range(self.gru.num_layers):
+            w_x, w_h, b_x, b_h = list(self.gru.parameters())[4 * layer : 4 * layer + 4]
+            inputs = layout.pad(functional.linear(x, w_x, b_x)).transpose(0, 1)
+            x = layout.unpad(GruScan.apply(inputs, w_h, b_h).transpose(0, 1))
+        return self.last(x)
 
     def blank(self, count: int, span: int) -> Memory:
         return [torch.zeros(self.gru.num_layers, count, self.gru.hidden_size)]
@@ -370,11 +410,8 @@ def causal_attention(qkv: Tensor) -> Tensor:  # [B, T, 3, heads, D / heads] -> [
 class TransformerLayer(nn.Module):
     def __init__(self, args: Args) -> None:
         super().__init__()
-        width, wide, extra_norm = (
-            args.width,
-            args.width * args.expansion,
-            nn.LayerNorm if args.normformer else nn.Identity,
-        )
+        width, wide = args.width, args.width * args.expansion
+        extra_norm = nn.LayerNorm if args.normformer else nn.Identity
         self.num_heads, self.rotary, self.dropout = args.num_heads, args.positions == "rotary", nn.Dropout(args.dropout)
         self.qkv, self.out = nn.Linear(width, 3 * width, bias=False), nn.Linear(width, width)
         self.up, self.down = nn.Linear(width, wide), nn.Linear(wide, width)
@@ -582,10 +619,8 @@ class TwoHotCritics(nn.Module):
         self.register_buffer("horizons", torch.tensor([math.log1p(1 / (1 - x)) for x in args.gammas]), persistent=False)
 
     def logits(self, hidden: Tensor, action: Tensor) -> Tensor:  # [C, N, G, bins]
-        rows, shape = (
-            torch.cat([hidden, functional.one_hot(action, self.num_actions)], 1),
-            (len(hidden), len(self.horizons)),
-        )
+        rows = torch.cat([hidden, functional.one_hot(action, self.num_actions)], 1)
+        shape = len(hidden), len(self.horizons)
         inputs = torch.cat([rows[:, None].expand(*shape, -1), self.horizons[:, None].expand(*shape, 1)], -1)
         return self.ensemble(inputs.flatten(0, 1)).unflatten(1, shape)
 
@@ -660,13 +695,12 @@ class Agent(nn.Module):
         )
         self.sequence = SEQUENCE_MODELS[args.seq_model](args, shape.max_steps)
         self.actor = nn.Sequential(
-            *(
-                nn.Linear(width, hidden),
-                nn.LeakyReLU(inplace=True),
-                nn.Linear(hidden, hidden),
-                nn.LeakyReLU(inplace=True),
-            ),
-            *(nn.Linear(hidden, len(args.gammas) * shape.num_actions), nn.Unflatten(1, (len(args.gammas), -1))),
+            nn.Linear(width, hidden),
+            nn.LeakyReLU(inplace=True),
+            nn.Linear(hidden, hidden),
+            nn.LeakyReLU(inplace=True),
+            nn.Linear(hidden, len(args.gammas) * shape.num_actions),
+            nn.Unflatten(1, (len(args.gammas), -1)),
         )
         self.critics: Any = (TwoHotCritics if args.two_hot else TableCritics)(args, shape.num_actions)
         self.target_actor = copy.deepcopy(self.actor).requires_grad_(False)
@@ -742,11 +776,8 @@ def summed(x: Tensor) -> Tensor:
 
 
 def draw_critics(args: Args, rows: int, device: torch.device) -> Tensor:  # [subset, N, G], distinct as in REDQ
-    return (
-        torch.rand(rows, len(args.gammas), args.num_critics, device=device)
-        .argsort()[..., : args.critic_subset]
-        .permute(2, 0, 1)
-    )
+    orders = torch.rand(rows, len(args.gammas), args.num_critics, device=device).argsort()
+    return orders[..., : args.critic_subset].permute(2, 0, 1)
 
 
 def td_targets(args: Args, steps: Steps, values: Tensor, picks: Tensor) -> Tensor:  # [N, G]
@@ -849,10 +880,8 @@ class Walker:
         """Take in row `time` of each trial, as if it had begun at row `born`, and return the policy [B, A]."""
         rows, before = (trials.rows[trials.everyone, t] for t in (time, np.maximum(time - 1, born)))
         rows[time == born, REWARD:] = 0, -1, 0
-        agent, (now, earlier, age) = (
-            self.agent,
-            (torch.from_numpy(x).to(self.agent.device) for x in (rows, before, time - born)),
-        )
+        agent = self.agent
+        now, earlier, age = (torch.from_numpy(x).to(agent.device) for x in (rows, before, time - born))
         hidden = agent.sequence.step(agent.encode_steps(now, earlier), age, self.memory)
         return policy_of(agent.args, agent.actor(hidden)[:, -1]).cpu().numpy()
 

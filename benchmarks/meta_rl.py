@@ -28,7 +28,9 @@ from common.replay import Replay
 from envs.lake.lakes import Lakes, Rules
 from envs.lake.tasks import baseline, play
 
-_POPGYM = dict(env_id="popgym:popgym-RepeatFirstEasy-v0", frequencies=0, previous_observation=False, epochs=40)
+_POPGYM = dict(  # the previous action and its reward would give the answer away
+    env_id="popgym:popgym-RepeatFirstEasy-v0", previous_step=False, previous_observation=False, frequencies=0, epochs=40
+)
 _RUNS: dict[str, dict[str, Any]] = {  # what each changes in the cpu preset
     **{f"transformer-{seed}": dict(seed=seed) for seed in range(3)},
     **{name: dict(seq_model=name) for name in ("rnn", "mamba", "ff")},

@@ -146,3 +146,14 @@ def test_inputs_are_observation_previous_reward_and_previous_action():
     args = meta.Args(previous_step=False, previous_observation=True, frequencies=1)
     wanted = torch.tensor([0.25, 0.5, 0, 0, 0, 0, 0.5**0.5, 1, 0.5**0.5, 0])
     assert_close(meta.model_inputs(args, rows, rows[[0, 0]], 3)[1], wanted)
+
+
+@pytest.mark.parametrize("lengths", [[1], [3, 7, 1, 7]])
+def test_the_gru_written_out_is_torchs_with_its_gradients(lengths):
+    torch.manual_seed(0)
+    model = meta.Recurrent(meta.Args(preset="smoke"), 7).double()
+    x = torch.randn(sum(lengths), 8, dtype=torch.double, requires_grad=True)
+    ours = model(x, meta.Layout(torch.tensor(lengths), torch.zeros(len(x))))
+    theirs = model.last(torch.cat([model.gru(window)[0] for window in x.split(lengths)]))
+    direction, inputs = torch.randn_like(ours), [x, *model.parameters()]
+    torch.testing.assert_close(*((y, *torch.autograd.grad(y, inputs, direction)) for y in (ours, theirs)))
