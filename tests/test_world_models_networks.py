@@ -244,3 +244,12 @@ def test_parts_that_do_not_belong_together_are_refused(changed):
     with pytest.raises(UserError, match=f"the {'memory' if changed == 'vision' else 'controller'} in X was made for"):
         for part in ("vision", "memory", "controller"):
             other.adopt(part, agent.tensors(), "X")
+
+
+def test_each_candidate_is_scored_on_its_own_row_of_episodes():
+    agent = make_agent(done_coef=0.0)
+    candidates, seeds = random_weights(agent, 3), np.arange(6).reshape(3, 2)
+    crew = wm.Crew(wm.Ranks(wm.Worker(ExitStack())), lambda _: None)
+    played = crew.run("dream", agent, {"seeds": seeds.ravel()}, candidates.numpy(), max_steps=20)
+    alone = [dream_returns(agent, own.expand(2, -1), row, 20) for own, row in zip(candidates, seeds, strict=True)]
+    assert_allclose(played["return"].reshape(3, 2), alone, rtol=1e-4)
