@@ -64,10 +64,10 @@ ENV_PRESETS: dict[str, dict[str, dict[str, Any]]] = {
     "carracing": {
         "cpu": dict(
             collect_policy="sticky", collect_episodes=1000, collect_steps=400, random_start=True,
-            latent_size=16, vision_epochs=2,
-            memory_width=64, memory_updates=2000, reward_coef=0.2, components=32, patience=40,
-            generations=200, population=24, episodes_per_candidate=2, episodes_per_task=24,
-            eval_every=20, eval_episodes=48,
+            latent_size=20, vision_epochs=3, kl_tolerance=1.2,
+            memory_width=128, memory_updates=3000, reward_coef=2.0, components=64, patience=40,
+            generations=140, population=48, episodes_per_candidate=3, episodes_per_task=36, sigma=0.04,
+            eval_every=10, eval_episodes=72,
         ),
     },
     "doom": {
