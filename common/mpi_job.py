@@ -73,6 +73,9 @@ def run_job(lead: Callable[[Ranks], dict[str, Any]], work: Work, size: int, scri
     if not any(name in os.environ for name in _RANK_VARIABLES):
         return lead(Ranks(work)) if size == 1 else _launch(size, script, again)
     handover = json.loads(os.environ.get(_HANDOVER, "{}"))
+    for number, stream in enumerate(handover.get("streams", ()), 1):
+        os.dup2(stream, number)  # our launcher stops forwarding a rank's output at the first byte that is not ASCII
+        os.close(stream)
     threading.Thread(target=_die_with_launcher, args=(os.getppid(), handover.get("lifeline")), daemon=True).start()
     communicator = import_optional("mpi4py.MPI", "an MPI job").COMM_WORLD
     if communicator.rank:
@@ -111,15 +114,17 @@ def _launch(size: int, script: Path, again: Request) -> Any:
     with ExitStack() as cleanup:
         (lifeline, held), (answer, reply) = os.pipe(), os.pipe()
         cleanup.callback(os.close, held)
-        handover = json.dumps({"again": again, "lifeline": lifeline, "reply": reply})
+        streams = [os.dup(1), os.dup(2)]
+        handover = json.dumps({"again": again, "lifeline": lifeline, "reply": reply, "streams": streams})
         paths = os.pathsep.join(map(os.path.abspath, sys.path))  # the ranks import what this process can
         environment = {**os.environ, _HANDOVER: handover, "PYTHONPATH": paths, "UCX_TLS": "self,sm"}
         command = [str(launcher), "-n", str(size), sys.executable, str(script)]
+        theirs = lifeline, reply, *streams
         job = subprocess.Popen(
-            command, env=environment, pass_fds=(lifeline, reply), stdin=subprocess.DEVNULL, start_new_session=True
+            command, env=environment, pass_fds=theirs, stdin=subprocess.DEVNULL, start_new_session=True
         )
-        os.close(lifeline)
-        os.close(reply)
+        for descriptor in theirs:
+            os.close(descriptor)
         if threading.current_thread() is threading.main_thread():
             for number in (signal.SIGINT, signal.SIGTERM):
                 before = signal.signal(number, lambda caught, _: job.send_signal(caught))

@@ -101,3 +101,9 @@ def test_the_job_listens_on_no_port_and_ends_with_its_starter(toy, number):
         finally:
             os.kill(process.pid, number)
         assert_all_end(family)
+
+
+def test_output_beyond_ascii_arrives_whole(toy):
+    toy.write_text(TOY.replace('print("working"', 'print("█ été", file=sys.stderr); print("█ été"'))
+    done = launch(toy, "plain", 2)
+    assert done.returncode == 0 and done.stderr == "█ été\n" and done.stdout.startswith("█ été\n")
