@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test lint
+.PHONY: run test lint benchmark
 
 # The time limit only matters on a machine that is slower than the one in docs/ppo_trxl.md.
 run: .venv/requirements.installed
@@ -14,6 +14,21 @@ lint: .venv/requirements-dev.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# Every speed figure of ours in docs/. Run it on an idle machine. With DATA (see docs/mapf.md), also those on public maps.
+BENCH := $(BIN)/python benchmarks
+benchmark: .venv/requirements-dev.installed
+	set -e; for each in peak start memory; do $(BENCH)/scripts.py $$each; done
+	set -e; for script in meta_rl_amago_style mapf_ppo_ray es_world_models_mpi pct_acktr; do for preset in paper cpu; do \
+		$(BENCH)/scripts.py profile --script $$script --preset $$preset; done; done
+	set -e; for each in speed "speed --num-envs 640 --updates 1" "speed --num-envs 1024 --updates 1" start interrupt \
+		"profile --num-envs 64" "profile --preset cpu"; do $(BENCH)/ppo_trxl.py $$each; done
+	set -e; for each in lake updates long-trials; do $(BENCH)/meta_rl.py $$each; done
+	set -e; for each in paper-network ray-workers; do $(BENCH)/mapf.py $$each; done
+	set -e; for each in $(if $(DATA),simulator many-agents); do $(BENCH)/mapf.py $$each --data "$(DATA)"; done
+	set -e; for each in car-speed doom-speed; do $(BENCH)/pixel_games.py $$each; done
+	set -e; for each in dream-speed ranks; do $(BENCH)/world_models.py $$each; done
+	set -e; for each in "speed --setting 1" "speed --setting 2" simulator decision large-file; do $(BENCH)/pct.py $$each; done
 
 .venv/%.installed: %.txt $(wildcard requirements*.txt)
 	@$(PYTHON) -c 'import sys; sys.exit("PlainRL needs Python 3.11 or later: make PYTHON=python3.11 ..." if sys.version_info < (3, 11) else 0)'

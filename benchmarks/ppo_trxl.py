@@ -1,6 +1,7 @@
 """The figures in docs/ppo_trxl.md. Each prints one JSON object; run them on an idle machine.
 
 python benchmarks/ppo_trxl.py speed --num-envs 64 --updates 4
+python benchmarks/ppo_trxl.py profile --preset cpu
 python benchmarks/ppo_trxl.py start
 python benchmarks/ppo_trxl.py interrupt
 python benchmarks/ppo_trxl.py memory-chain
@@ -51,6 +52,34 @@ def speed(num_envs: int = 64, updates: int = 4) -> dict[str, Any]:
     }
 
 
+def profile(preset: str = "paper", num_envs: int | None = None, updates: int = 2) -> dict[str, Any]:
+    """The share of an update that learning takes, and its GFLOP/s by XLA's count of the gradient's operations."""
+    sys.path.insert(0, str(Path(__file__).parents[1]))
+    import jax
+
+    import ppo_trxl_jax as ppo
+
+    changes: dict[str, Any] = {"num_envs": num_envs} if num_envs else {}
+    args = ppo.Args(preset=preset, **changes)  # type: ignore[arg-type]
+    mesh, agent = ppo.make_mesh(args), ppo.Agent(args, ppo.make_env(args.env_id, args.chain_length))
+    state = ppo.place(jax.jit(lambda: ppo.initial_state(agent, 0))(), mesh)
+    programs, playing, learning = ppo.compile_programs(agent, mesh, state), 0.0, 0.0
+    for update in range(1 + updates):  # the first is not timed
+        began = time.perf_counter()
+        state, batch, _ = ppo.rollout(args, programs, state, lambda _: None)
+        played = time.perf_counter()
+        ppo.improve(args, programs, state.learner, batch, update, lambda _: None)
+        if update:
+            playing, learning = playing + played - began, learning + time.perf_counter() - played
+    gradient = jax.jit(jax.grad(lambda params, rows: ppo.ppo_loss(params, agent, rows, jax.numpy.zeros(()))[0]))
+    flops = gradient.lower(*jax.device_get((state.learner.params, batch))).cost_analysis()["flops"]
+    return {
+        "steps_per_second": updates * args.steps_per_update / (playing + learning),
+        "learning_share": learning / (playing + learning),
+        "learning_gflops": updates * args.update_epochs * flops / learning / 1e9,
+    }
+
+
 def start(num_envs: int = 1024) -> dict[str, Any]:
     """Seconds from the launch to the first step, with an empty compilation cache and then with a full one."""
     seconds = {}
@@ -98,5 +127,7 @@ def craftax(seed: int = 0) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    benchmarks = {each.__name__.replace("_", "-"): each for each in (speed, start, interrupt, memory_chain, craftax)}
+    benchmarks = {
+        each.__name__.replace("_", "-"): each for each in (speed, profile, start, interrupt, memory_chain, craftax)
+    }
     print(json.dumps(tyro.extras.subcommand_cli_from_dict(benchmarks), indent=2))

@@ -30,8 +30,8 @@ from common.metrics import read_metrics
 
 _CAR = Path(wm.__file__).with_name("pretrained") / "world_models_carracing.safetensors"
 _SHORT: dict[str, Any] = dict(
-    preset="cpu", generations=30, population=20, episodes_per_candidate=1, episodes_per_task=10,
-    eval_every=10, eval_episodes=10, test_episodes=0,
+    preset="cpu", generations=40, population=24, episodes_per_candidate=2, episodes_per_task=24,
+    eval_every=10, eval_episodes=24, test_episodes=0,
 )  # fmt: skip
 
 
@@ -74,13 +74,20 @@ def cpu_preset(run_dir: Path, env_id: str = "carracing") -> dict[str, Any]:
             peak = max(peak, sum(each.memory_full_info().pss for each in [process, *process.children(recursive=True)]))
         time.sleep(2)
     test = json.loads((run_dir / "test.json").read_text())["result"]
-    return test | {"minutes_in_all": (time.monotonic() - began) / 60, "peak_gib": peak / 2**30}
+    return test | {"minutes_in_all": (time.monotonic() - began) / 60, "peak_gib": peak / 2**30} | _stages(run_dir)
+
+
+def _stages(run_dir: Path) -> dict[str, float]:
+    plan = wm.make_plan(wm.Args(run_dir=run_dir, resume=True))
+    stages = np.array([phase.stage for phase in plan for _ in phase.items])
+    minutes = np.diff([0, *(row["seconds"] for row in read_metrics(run_dir))]) / 60
+    return {f"minutes_in_{stage}": minutes[stages == stage].sum() for stage in dict.fromkeys(stages)}
 
 
 def _trial(folder: Path, **flags: Any) -> dict[str, float]:
-    """A short search on the car, scored on 50 unseen tracks with the training renderer."""
+    """A short search on the car, scored on 100 unseen tracks with the training renderer."""
     summary = wm.train(wm.Args(**_SHORT | flags, run_dir=folder, resume=True))
-    score = wm.evaluate(wm.EvalArgs(checkpoint=folder, episodes=50, fast_frames=True))["score"]
+    score = wm.evaluate(wm.EvalArgs(checkpoint=folder, episodes=100, fast_frames=True))["score"]
     held_out = {tag: value for row in read_metrics(folder) for tag, value in row.items() if tag.startswith("held_out/")}
     return {"score": round(score), "seconds": round(summary["seconds"]), **held_out}
 
@@ -96,7 +103,7 @@ def optimizers(run_dir: Path, seeds: int = 2) -> dict[str, Any]:
 def memory(run_dir: Path, seeds: int = 2) -> dict[str, Any]:
     """The bundled M, one that is never trained, and none, on the bundled V. The first is the optimisers' cma."""
     bare: dict[str, Any] = dict(load_vision=_CAR, memory_updates=0, collect_episodes=100)
-    kinds = {"cma": dict(load_memory=_CAR), "untrained": bare, "z-only": bare | dict(controller="z", components=16)}
+    kinds = {"cma": dict(load_memory=_CAR), "untrained": bare, "z-only": bare | dict(controller="z", components=20)}
     return {
         name: [_trial(run_dir / f"{name}-{seed}", seed=seed, **flags) for seed in range(seeds)]
         for name, flags in kinds.items()

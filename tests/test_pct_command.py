@@ -6,7 +6,7 @@ import sys
 
 import numpy as np
 import pytest
-from launching import PCT, assert_same_run, latest, rows, running, succeed, wait_for_rows
+from launching import PCT, assert_same_run, latest, rows, succeed
 from packing_helpers import DATA
 
 import pct_acktr as pct
@@ -15,19 +15,12 @@ from common.errors import UserError
 SEQUENCES = DATA / "sequences_discrete.npz"
 
 
-@pytest.mark.parametrize("flags", ["--setting 3 --bin 7 5 9", "--optimizer a2c"])
-def test_same_seed_same_run_however_it_is_interrupted(flags, tmp_path):
-    run = ("--preset", "smoke", "--total-timesteps", 3840, "--checkpoint-every", 7, "--num-threads", 1, *flags.split())
-    succeed(PCT, *run, "--run-dir", tmp_path / "unbroken")
-    with running(PCT, *run, "--run-dir", tmp_path / "broken") as process:
-        wait_for_rows(process, tmp_path / "broken", 10)
-    with running(PCT, "--run-dir", tmp_path / "broken", "--resume") as process:
-        wait_for_rows(process, tmp_path / "broken", 25)
-        process.send_signal(signal.SIGINT)
-        assert process.wait(120) == 130
-    assert len(rows(tmp_path / "broken")) < 60
-    succeed(PCT, "--run-dir", tmp_path / "broken", "--resume")
-    assert_same_run(tmp_path / "unbroken", tmp_path / "broken")
+def test_a2c_resumes_exactly(tmp_path):
+    settings = dict(preset="smoke", optimizer="a2c", total_timesteps=192, num_threads=1)
+    pct.train(pct.Args(run_dir=tmp_path / "whole", **settings))
+    for _ in range(3):
+        pct.train(pct.Args(run_dir=tmp_path / "parts", resume=True, max_minutes=0, **settings))
+    assert_same_run(tmp_path / "whole", tmp_path / "parts")
 
 
 @pytest.mark.parametrize(

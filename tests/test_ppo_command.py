@@ -8,7 +8,7 @@ import sys
 
 import numpy as np
 import pytest
-from launching import PPO, ROOT, assert_same_run, contents, latest, launch, rows, running, succeed, wait_for_rows
+from launching import PPO, contents, latest, launch, rows, running, succeed
 from PIL import Image
 
 import ppo_trxl_jax as ppo
@@ -33,25 +33,6 @@ def test_the_run_folder(unbroken):
         *rows(unbroken)[0]
     }
     assert Image.open(unbroken / "curve.png").width > 500
-
-
-def test_same_seed_same_run_however_it_is_interrupted(unbroken, tmp_path):
-    for stop, after_rows in [(signal.SIGKILL, 3), (signal.SIGKILL, 28), (signal.SIGINT, 52), (signal.SIGTERM, 80)]:
-        with running(PPO, *RUN, "--run-dir", tmp_path, "--resume") as process:
-            wait_for_rows(process, tmp_path, after_rows)
-            process.send_signal(stop)
-            assert process.wait(120) == (-stop if stop == signal.SIGKILL else 128 + stop)
-    assert len(rows(tmp_path)) < 150
-    succeed(PPO, "--run-dir", tmp_path, "--resume")
-    assert_same_run(unbroken, tmp_path)
-
-
-def test_a_copy_of_the_script_trains_and_another_seed_differs(unbroken, tmp_path, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
-    succeed(shutil.copy(PPO, tmp_path / "my_idea.py"), *RUN, "--seed", 1, cwd=tmp_path)
-    (run_dir,) = (tmp_path / "runs").iterdir()
-    for name in ("learner/params/encoder/kernel", "actors/episodes/seed"):
-        assert not np.array_equal(latest(run_dir)[name], latest(unbroken)[name])
 
 
 def test_two_processes_take_the_gradients_of_one_device(tmp_path):

@@ -285,3 +285,9 @@ def test_eval_refuses_what_does_not_fit(car, tmp_path):
     ]:
         with pytest.raises(UserError, match=words):
             evaluate(checkpoint=car, **flags)
+
+
+@pytest.mark.parametrize(("env_id", "least"), [("carracing", 700), ("doom", 624)])  # a blind sweep scores 624
+def test_the_bundled_policies_play_well(env_id, least):
+    result = evaluate(env_id=env_id, episodes=20, fast_frames=True)
+    assert result["env_id"] == env_id and result["score"] > least

@@ -1,0 +1,105 @@
+"""Every script's command line: any values of its flags, its quick answers, and the commands that the docs show."""
+
+import dataclasses
+import importlib
+import math
+import re
+import shlex
+import subprocess
+import sys
+from typing import Literal, get_args, get_origin
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from launching import MAPF, META, PCT, PPO, ROOT, SCRIPTS, WORLD, rows
+
+from common.errors import UserError, flag
+
+ALONE = {PPO: {}, META: {}, PCT: {}, MAPF: dict(num_workers=0), WORLD: dict(num_workers=1, test_episodes=0)}
+NOT_DRAWN = {"resume", "track", "max_minutes", "num_workers", "num_processes", "device", "stage"}
+each_script = pytest.mark.parametrize("script", SCRIPTS, ids=lambda script: script.stem)
+
+
+def edge_values(kind):
+    if get_origin(kind) is Literal:
+        return list(get_args(kind))
+    if get_origin(kind) is tuple:
+        values, size = edge_values(get_args(kind)[0]), 2 if ... in get_args(kind) else len(get_args(kind))
+        return [tuple((values * 3)[start : start + size]) for start in range(len(values))]
+    plain = {bool: [False, True], int: [1, 2, 3, 7, 0, -1], float: [0.5, 1.0, 1e-6, 0.0, -1.0, math.inf, math.nan]}
+    if isinstance(kind, type):
+        return plain.get(kind, [])
+    return [value for part in get_args(kind) for value in edge_values(part)]
+
+
+def trains_or_is_refused(script, changes, folder):
+    module = importlib.import_module(script.stem)
+    try:
+        module.train(module.Args(**dict(preset="smoke", run_dir=folder) | ALONE[script] | changes))
+    except UserError as error:
+        assert any(flag(name) in str(error) for name in changes), error
+        assert not (folder / "metrics.jsonl").exists()
+    else:
+        assert rows(folder) and all(math.isfinite(value) for row in rows(folder) for value in row.values())
+
+
+def choices(script):
+    fields = dataclasses.fields(importlib.import_module(script.stem).Args)
+    return [(each.name, value) for each in fields if each.name not in NOT_DRAWN for value in edge_values(each.type)]
+
+
+@each_script
+def test_any_flag_values_train_or_are_refused_by_name(script, tmp_path_factory):
+    @settings(max_examples=6 if script == PPO else 15)  # JAX compiles anew for each
+    @given(st.lists(st.sampled_from(choices(script)), min_size=1, max_size=2))
+    def check(changes):
+        trains_or_is_refused(script, dict(changes), tmp_path_factory.mktemp("flags"))
+
+    check()
+
+
+def without(packages, script, *words):
+    """Launch a script as if these packages were not installed."""
+    code = f"import runpy, sys; sys.modules.update(dict.fromkeys({packages})); del sys.argv[0]; "
+    code += "runpy.run_path(sys.argv[0], run_name='__main__')"
+    return subprocess.run([sys.executable, "-c", code, script, *words], cwd=ROOT, capture_output=True, text=True)
+
+
+@each_script
+def test_help_and_a_mistyped_flag_need_no_framework(script, tmp_path, monkeypatch):
+    for name in ("torch", "jax"):
+        (tmp_path / f"{name}.py").write_text("raise SystemExit('imported')")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    helped, mistyped = without([], script, "eval", "--help"), without([], script, "--sed", "1")
+    assert helped.returncode == 0 and "--episodes" in helped.stdout
+    assert mistyped.returncode == 2 and "--seed" in mistyped.stderr
+
+
+@pytest.mark.parametrize(
+    ("script", "extra"), [(META, "meta-rl"), (MAPF, "mapf"), (WORLD, "world-models"), (PCT, "pct")]
+)
+def test_a_missing_extra_is_named_with_its_install_line(script, extra):
+    done = without(["torch", "numba"], script)
+    assert done.returncode == 2 and len(done.stderr.splitlines()) == 1
+    assert "numba, torch: pip install -r" in done.stderr and f"requirements-{extra}.txt" in done.stderr
+
+
+@each_script
+def test_the_docs_commands_are_understood(script, monkeypatch, tmp_path):
+    """Each goes through the script's own `main`, as far as the call that would do the work."""
+    module, calls = importlib.import_module(script.stem), []
+    text = "\n".join(path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]).replace("\\\n", " ")
+    commands = re.findall(rf"^(?:python|torchrun|mpiexec|timeout) .*?{script.name}(.*)", text, re.MULTILINE)
+    monkeypatch.chdir(tmp_path)
+    for folder in re.findall(r"^mkdir (\w+)", text, re.MULTILINE):
+        (tmp_path / folder).mkdir()
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+    for verb in ("train", "evaluate"):
+        monkeypatch.setattr(module, verb, lambda args: calls.append(args) or {})
+    for command in commands:
+        monkeypatch.setattr(
+            sys, "argv", [script.name, *shlex.split(re.sub(r"\$SLURM_\w+", "0", command), comments=True)]
+        )
+        module.main()
+    assert len(calls) == len(commands) >= 3
