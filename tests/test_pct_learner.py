@@ -178,6 +178,16 @@ def test_actions_are_drawn_from_the_policy_and_the_last_state_is_bootstrapped():
     assert surprise.std() > 0.3 and abs(surprise.mean()) < 3 * surprise.std() / 2000**0.5
 
 
+def test_the_entropy_bonus_flattens_the_policy():
+    args, (network, _, episodes) = fresh_state(ent_coef=1.0, actor_coef=0.0, critic_coef=0.0)
+    batch = pct.rollout(args, network, episodes, np.random.default_rng(0))
+    weight = network.pointer.weight
+    (uphill,) = torch.autograd.grad(batch.entropy.mean(), weight, retain_graph=True)
+    (gradient,) = torch.autograd.grad(pct.a2c_loss(args, batch)[0], weight)
+    assert uphill.abs().max() > 0
+    assert_allclose(-gradient, uphill, rtol=1e-4, atol=1e-9)
+
+
 @pytest.mark.parametrize("optimizer", ["acktr", "a2c"])
 def test_it_learns_to_pack(optimizer, tmp_path):
     """Random leaves fill 56%, and an untrained network's favourites no more."""
