@@ -958,12 +958,15 @@ class Crew:
         args, count = agent.args, len(next(iter(rows.values())))
         size = args.dreams_per_task if verb == "dream" else args.episodes_per_task
         tensors = {f"agent/{name}": x for name, x in agent.tensors().items()}
-        tensors |= {f"rows/{name}": x for name, x in rows.items()}
+        tasks, order = math.ceil(count / size), np.arange(count)
         if candidates is not None:
-            tensors |= {"candidates": candidates, "rows/candidate": np.arange(count) * len(candidates) // count}
+            if len(candidates) > 1:  # a good candidate's episodes are all long, so they are dealt to different tasks
+                order = np.argsort(order % tasks, kind="stable")
+            tensors |= {"candidates": candidates, "rows/candidate": order * len(candidates) // count}
+        tensors |= {f"rows/{name}": x[order] for name, x in rows.items()}
         request = {"verb": verb, "size": size, "options": options, "settings": args.to_settings()}
-        results = self.ranks.map(request, tensors, math.ceil(count / size), self.tick)
-        return {name: np.concatenate([result[name] for result in results]) for name in results[0]}
+        results = self.ranks.map(request, tensors, tasks, self.tick)
+        return {name: np.concatenate([result[name] for result in results])[order.argsort()] for name in results[0]}
 
 
 # ------------------------------------------------------------------------------------------- evolution strategies
