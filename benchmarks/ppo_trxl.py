@@ -72,11 +72,11 @@ def profile(preset: str = "paper", num_envs: int | None = None, updates: int = 2
         if update:
             playing, learning = playing + played - began, learning + time.perf_counter() - played
     gradient = jax.jit(jax.grad(lambda params, rows: ppo.ppo_loss(params, agent, rows, jax.numpy.zeros(()))[0]))
-    flops = gradient.lower(*jax.device_get((state.learner.params, batch))).cost_analysis()["flops"]
+    costs: Any = gradient.lower(*jax.device_get((state.learner.params, batch))).cost_analysis()
     return {
         "steps_per_second": updates * args.steps_per_update / (playing + learning),
         "learning_share": learning / (playing + learning),
-        "learning_gflops": updates * args.update_epochs * flops / learning / 1e9,
+        "learning_gflops": updates * args.update_epochs * costs["flops"] / learning / 1e9,
     }
 
 

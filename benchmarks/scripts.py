@@ -12,7 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
@@ -93,23 +93,37 @@ def memory() -> dict[str, Any]:
 
 
 def profile(script: str, preset: Literal["paper", "cpu"]) -> Any:
-    """Where a short run of a torch script spends its time on one core, and its matrix GFLOP/s over all of that time."""
-    import torch
+    """Where a short run of a torch script spends its time on one core, and its matrix GFLOP/s over all of that time.
+
+    One run clocks each tensor operation, and a second, unwatched, gives the whole. The rest is simulators and Python.
+    """
+    from torch.utils._python_dispatch import TorchDispatchMode
+    from torch.utils.flop_counter import flop_registry
+
+    spent, flops = defaultdict[str, float](float), defaultdict[str, int](int)
+
+    class Clock(TorchDispatchMode):  # torch.profiler keeps every event, which takes gigabytes here
+        def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            with self:
+                if (result := func.decompose(*args, **kwargs or {})) is not NotImplemented:
+                    return result
+            began = time.perf_counter()
+            result = func(*args, **kwargs or {})
+            seconds, count = time.perf_counter() - began, flop_registry.get(func.overloadpacket)
+            name = "matrix products" if count else func.overloadpacket.__name__
+            spent[name] += seconds
+            flops[name] += count(*args, **kwargs or {}, out_val=result) if count else 0
+            return result
 
     module = importlib.import_module(script)
     settings = dict(preset=preset, num_threads=1, checkpoint_every=100) | _SHORT_RUNS[script, preset]
     with tempfile.TemporaryDirectory() as folder:
-        with torch.profiler.profile(with_flops=True) as profiler:
-            module.train(module.Args(run_dir=Path(folder, "profiled"), **settings))
+        with Clock():
+            module.train(module.Args(run_dir=Path(folder, "clocked"), **settings))
         seconds = module.train(module.Args(run_dir=Path(folder, "timed"), **settings))["seconds"]
-    shares, flops = Counter[str](), 0
-    for event in profiler.key_averages():
-        if event.key.startswith("aten::"):
-            product = event.key.endswith("mm") or "conv" in event.key
-            shares["matrix products" if product else event.key] += event.self_cpu_time_total / 1e6 / seconds
-            flops += event.flops * product
-    largest = {name: round(share, 2) for name, share in shares.most_common(6)}
-    return {"seconds": seconds, "gflops": flops / seconds / 1e9, "all tensor operations": shares.total(), **largest}
+    shares = {"all tensor operations": sum(spent.values())} | dict(Counter(spent).most_common(7))
+    shares = {name: round(each / seconds, 2) for name, each in shares.items()}
+    return {"seconds": seconds, "gflops": sum(flops.values()) / seconds / 1e9, **shares}
 
 
 if __name__ == "__main__":

@@ -125,6 +125,6 @@ def plot(args: PlotArgs) -> str:
 
 
 def main() -> None:
-    verbs = {"plot": PlotArgs}
+    verbs = dict[str, Any](plot=PlotArgs)
     with without_traceback():
         print(plot(tyro.extras.subcommand_cli_from_dict(verbs, prog="plainrl")))
