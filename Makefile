@@ -8,7 +8,7 @@ run: .venv/requirements.installed
 	$(BIN)/python ppo_trxl_jax.py --preset cpu --max-minutes 12
 
 test: .venv/requirements-dev.installed
-	$(BIN)/python -m pytest -n 2 --dist loadfile
+	$(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder
 
 lint: .venv/requirements-dev.installed
 	$(BIN)/ruff check .

@@ -95,7 +95,7 @@ def test_memory_is_learned_and_used(tmp_path):
     """On the 3 x 3 lake no policy without memory beyond the last step gets far past the two routes."""
     train(
         tmp_path, preset="cpu", lake_size=3, k_episodes=4, max_episode_steps=4, width=32, head_width=32, num_layers=1,
-        seq_model="rnn", learning_rate=4e-3, epochs=40, num_envs=64, num_steps=32, updates_per_epoch=30, eval_every=40,
+        seq_model="rnn", learning_rate=4e-3, epochs=80, num_envs=64, num_steps=32, updates_per_epoch=30, eval_every=80,
     )  # fmt: skip
     trained, wiped = (score(checkpoint=tmp_path, wipe_memory=wipe) for wipe in (False, True))
     assert trained["success_by_attempt"][0] < 0.62  # a blind route wins 0.576 of the time

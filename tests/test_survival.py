@@ -39,6 +39,11 @@ FLAGS = {
 pytestmark = pytest.mark.parametrize("script", SCRIPTS, ids=lambda script: script.stem, scope="module")
 
 
+def resuming(script, folder):
+    """World Models' number of ranks is not stored with a run."""
+    return ["--run-dir", folder, "--resume", *["--num-workers", 1] * (script == WORLD)]
+
+
 def flags(script):
     return ["--preset", "smoke", "--checkpoint-every", 3, *FLAGS[script].split()]
 
@@ -81,14 +86,14 @@ def test_signals_at_random_moments_change_nothing(script, unbroken, tmp_path):
             assert process.wait(120) == (-number if number == signal.SIGKILL else 128 + number)
         assert_all_end(family)
     assert len(rows(tmp_path)) < total
-    assert call(script, "--run-dir", tmp_path, "--resume") == 0
+    assert call(script, *resuming(script, tmp_path)) == 0
     assert_same_run(unbroken, tmp_path)
 
 
 def test_a_second_writer_is_refused(script, begun, capsys):
     before = contents(begun)
     with FileLock(begun / ".lock"):
-        assert call(script, "--run-dir", begun, "--resume") == 2
+        assert call(script, *resuming(script, begun)) == 2
     assert "in use by another run" in capsys.readouterr().err and contents(begun) == before
 
 
@@ -98,13 +103,13 @@ def test_a_damaged_checkpoint_is_named_and_nothing_is_overwritten(script, begun,
     whole = path.read_bytes()
     path.write_bytes(whole[:-5] if damage == "cut" else whole[:-5] + bytes([whole[-5] ^ 4]) + whole[-4:])
     before = contents(begun)
-    assert call(script, "--run-dir", begun, "--resume") == 2
+    assert call(script, *resuming(script, begun)) == 2
     assert f"{path} is damaged" in capsys.readouterr().err and contents(begun) == before
 
 
 def test_a_failed_write_and_a_cut_off_log_keep_the_last_good_state(script, unbroken, begun, capsys):
     path, limits = begun / "checkpoints" / "latest.safetensors", resource.getrlimit(resource.RLIMIT_FSIZE)
-    good, resume = path.read_bytes(), ("--run-dir", begun, "--resume", "--max-minutes", "None")
+    good, resume = path.read_bytes(), (*resuming(script, begun), "--max-minutes", "None")
     resource.setrlimit(resource.RLIMIT_FSIZE, (len(good) // 2, limits[1]))  # the kernel refuses, as on a full disk
     try:
         status = call(script, *resume)
@@ -134,6 +139,6 @@ def test_a_stored_run_of_format_1_evaluates_and_resumes(script, tmp_path, capsys
     before = rows(folder)
     assert call(script, "eval", "--checkpoint", folder, "--episodes", 2, *["--num-workers", 1] * (script == WORLD)) == 0
     assert json.loads(capsys.readouterr().out)["episodes"] == 2
-    assert call(script, "--run-dir", folder, "--resume", "--max-minutes", "None") == 0
+    assert call(script, *resuming(script, folder), "--max-minutes", "None") == 0
     assert "Skipping" not in capsys.readouterr().err
     assert rows(folder)[: len(before)] == before and len(rows(folder)) > len(before)
