@@ -29,8 +29,9 @@ from common import machine
 from common.metrics import read_metrics
 
 _CAR = Path(wm.__file__).with_name("pretrained") / "world_models_carracing.safetensors"
+_LIKE_CAR: dict[str, Any] = dict(preset="cpu", vision="vae", vision_width=8)
 _SHORT: dict[str, Any] = dict(
-    preset="cpu", generations=40, population=24, episodes_per_candidate=2, episodes_per_task=24,
+    _LIKE_CAR, generations=40, population=24, episodes_per_candidate=2, episodes_per_task=24,
     eval_every=10, eval_episodes=24, test_episodes=0,
 )  # fmt: skip
 
@@ -53,12 +54,12 @@ def dream_speed(steps: int = 60) -> dict[str, Any]:
 
 
 def ranks(generations: int = 16) -> dict[str, Any]:
-    """Seconds for the same generations of the car's cpu preset. The first and last, which evaluate, are left out."""
+    """Seconds for the same generations on the bundled V and M. The first and last, which evaluate, are left out."""
     results, curves = {}, []
     for workers in (1, 2):
         with tempfile.TemporaryDirectory() as folder:
             flags = dict(load_memory=_CAR, generations=generations, eval_every=1000, eval_episodes=2, test_episodes=0)
-            wm.train(wm.Args(preset="cpu", run_dir=Path(folder), num_workers=workers, num_threads=1, **flags))  # type: ignore[arg-type]
+            wm.train(wm.Args(run_dir=Path(folder), num_workers=workers, num_threads=1, **_LIKE_CAR | flags))
             rows = list(read_metrics(Path(folder)))
         results[f"{workers} rank(s)"] = rows[-2]["seconds"] - rows[0]["seconds"]
         curves.append([row["charts/episodic_return"] for row in rows])
