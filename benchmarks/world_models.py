@@ -56,10 +56,10 @@ def dream_speed(steps: int = 60) -> dict[str, Any]:
 def ranks(generations: int = 16) -> dict[str, Any]:
     """Seconds for the same generations on the bundled V and M. The first and last, which evaluate, are left out."""
     results, curves = {}, []
+    flags: dict[str, Any] = dict(_LIKE_CAR, load_memory=_CAR, generations=generations, eval_every=1000, eval_episodes=2)
     for workers in (1, 2):
         with tempfile.TemporaryDirectory() as folder:
-            flags = dict(load_memory=_CAR, generations=generations, eval_every=1000, eval_episodes=2, test_episodes=0)
-            wm.train(wm.Args(run_dir=Path(folder), num_workers=workers, num_threads=1, **_LIKE_CAR | flags))
+            wm.train(wm.Args(run_dir=Path(folder), num_workers=workers, num_threads=1, test_episodes=0, **flags))
             rows = list(read_metrics(Path(folder)))
         results[f"{workers} rank(s)"] = rows[-2]["seconds"] - rows[0]["seconds"]
         curves.append([row["charts/episodic_return"] for row in rows])
