@@ -12,6 +12,7 @@ from functools import cache
 from pathlib import Path
 from unittest import mock
 
+import psutil
 from numpy.testing import assert_array_equal
 from safetensors.numpy import load_file
 
@@ -58,6 +59,11 @@ def running(script, *words, prefix=()):
     finally:
         process.kill()
         process.wait()
+
+
+def assert_all_end(processes):
+    alive = psutil.wait_procs(processes, timeout=20)[1]
+    assert [each for each in alive if each.status() != psutil.STATUS_ZOMBIE] == []
 
 
 def rows(run_dir):

@@ -12,7 +12,7 @@ from typing import Literal, get_args, get_origin
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from launching import MAPF, META, PCT, PPO, ROOT, SCRIPTS, WORLD, rows
+from launching import MAPF, META, PCT, PPO, ROOT, SCRIPTS, WORLD, call, launch, rows
 
 from common.errors import UserError, flag
 
@@ -71,7 +71,7 @@ def test_help_and_a_mistyped_flag_need_no_framework(script, tmp_path, monkeypatc
     for name in ("torch", "jax"):
         (tmp_path / f"{name}.py").write_text("raise SystemExit('imported')")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    helped, mistyped = without([], script, "eval", "--help"), without([], script, "--sed", "1")
+    helped, mistyped = launch(script, "eval", "--help"), launch(script, "--sed", "1")
     assert helped.returncode == 0 and "--episodes" in helped.stdout
     assert mistyped.returncode == 2 and "--seed" in mistyped.stderr
 
@@ -94,12 +94,8 @@ def test_the_docs_commands_are_understood(script, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     for folder in re.findall(r"^mkdir (\w+)", text, re.MULTILINE):
         (tmp_path / folder).mkdir()
-    monkeypatch.setattr("signal.signal", lambda *_: None)
     for verb in ("train", "evaluate"):
         monkeypatch.setattr(module, verb, lambda args: calls.append(args) or {})
     for command in commands:
-        monkeypatch.setattr(
-            sys, "argv", [script.name, *shlex.split(re.sub(r"\$SLURM_\w+", "0", command), comments=True)]
-        )
-        module.main()
+        assert call(script, *shlex.split(re.sub(r"\$SLURM_\w+", "0", command), comments=True)) == 0
     assert len(calls) == len(commands) >= 3

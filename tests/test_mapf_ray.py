@@ -10,7 +10,7 @@ from unittest import mock
 
 import psutil
 import pytest
-from launching import MAPF, ROOT, assert_same_run, loopback_only, rows, running, succeed, wait_for_rows
+from launching import MAPF, ROOT, assert_all_end, assert_same_run, loopback_only, rows, running, succeed, wait_for_rows
 
 import mapf_ppo_ray as mapf
 from common.errors import UserError
@@ -27,11 +27,6 @@ def in_process(tmp_path_factory):
     folder = tmp_path_factory.mktemp("in_process")
     mapf.train(mapf.Args(run_dir=folder, num_workers=0, **SETTINGS))
     return folder
-
-
-def assert_all_end(processes):
-    alive = psutil.wait_procs(processes, timeout=20)[1]
-    assert len(processes) >= 3 and [each for each in alive if each.status() != psutil.STATUS_ZOMBIE] == []
 
 
 def assert_listens_on_loopback_alone(pid):
@@ -60,12 +55,14 @@ def test_killing_a_worker_or_the_script_changes_no_tensor_and_leaves_no_process(
         kill_a_worker_at_work(family)
         wait_for_rows(process, tmp_path, len(rows(tmp_path)) + 5)
         family = psutil.Process(process.pid).children(recursive=True)
+    assert len(family) >= 3
     assert_all_end(family)
     with running(MAPF, "--run-dir", tmp_path, "--resume", "--num-workers", 1, prefix=loopback_only()) as process:
         wait_for_rows(process, tmp_path, 25)
         family = psutil.Process(process.pid).children(recursive=True)
         process.send_signal(signal.SIGTERM)
         assert process.wait(120) == 143
+    assert len(family) >= 3
     assert_all_end(family)
     assert len(rows(tmp_path)) < 40
     mapf.train(mapf.Args(run_dir=tmp_path, resume=True, num_workers=0))

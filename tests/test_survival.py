@@ -18,6 +18,7 @@ from launching import (
     ROOT,
     SCRIPTS,
     WORLD,
+    assert_all_end,
     assert_same_run,
     call,
     contents,
@@ -66,11 +67,6 @@ def _begun(script, tmp_path_factory):
 def begun(_begun, tmp_path):
     """A run of one iteration that has been moved to an awkward place."""
     return shutil.copytree(_begun, tmp_path / "été $HOME" / "run 1")
-
-
-def assert_all_end(processes):
-    alive = psutil.wait_procs(processes, timeout=20)[1]
-    assert [each for each in alive if each.status() != psutil.STATUS_ZOMBIE] == []
 
 
 def test_signals_at_random_moments_change_nothing(script, unbroken, tmp_path):
@@ -132,6 +128,9 @@ def test_a_copy_under_another_name_trains_and_another_seed_differs(script, _begu
     (folder,) = (tmp_path / "runs").iterdir()
     ours, theirs = latest(folder), latest(_begun)
     assert any((ours[name] != theirs[name]).any() for name in ours if "params/" in name)
+    if script == PPO:
+        for name in ("learner/params/encoder/kernel", "actors/episodes/seed"):
+            assert (ours[name] != theirs[name]).any()
 
 
 def test_a_stored_run_of_format_1_evaluates_and_resumes(script, tmp_path, capsys):
