@@ -13,6 +13,7 @@ One iteration of `train`:
 
     collect_rollouts          send the weights to the Ray workers, which run `rollout` for each task (a few worlds):
         apply_policy              choose an SVO level, and get the distribution of actions
+        choose_moves              sample the actions; optionally a shield makes them safe, or a teacher replaces them
         env.step                  move, break ties by SVO and select partners (see `make_env`)
         shared_rewards            mix each agent's reward with its partner's, once for each policy
         gae                       estimate the advantages of both rewards
@@ -55,13 +56,14 @@ from common.torch_tools.convolution import ToomCookConv2d, max_pool2d
 from common.torch_tools.devices import pick_device, seeded, threads
 from common.torch_tools.linear import ConcatLinear
 from common.torch_tools.summaries import to_floats
-from envs.mapf.baselines import Policy
+from envs.mapf.baselines import Policy, shield_and_tries
 from envs.mapf.charts import episode_charts, level_histogram
 from envs.mapf.episodes import STATISTICS, Episodes
 from envs.mapf.fleet import Fleet
 from envs.mapf.hints import NUM_HINTS
 from envs.mapf.jobs import EvalSettings, run_evaluation
 from envs.mapf.maps import Generator
+from envs.mapf.teacher import Teacher
 from envs.mapf.views import NUM_PLANES, VECTOR_SIZE
 from envs.mapf.worlds import NUM_ACTIONS, NUM_LEVELS, PROSOCIAL, Observation, Rules, Worlds
 
@@ -186,6 +188,16 @@ class Args(RunArgs):
     blocking_coef: Annotated[float, Range(0, 1e3)] = 0.5
     """weight of the auxiliary loss for predicting that the agent blocks another"""
 
+    # The teacher and the shield, which are not in the paper
+    imitation_timesteps: Annotated[Count, Range(0, 10**15)] = 0
+    """world-steps at the start of the run in which a search steers all agents, and the policy imitates it"""
+    repair_after: Annotated[int, Range(0, 2**20)] = 0
+    """after those, let the search take over a world in which an agent has got no closer for so many steps; 0: never"""
+    imitation_coef: Annotated[float, Range(0, 1e3)] = 1.0
+    """weight of the cross-entropy with the search's actions, which replaces PPO's losses on its steps"""
+    shield_share: Annotated[float, Range(0, 1)] = 0.0
+    """share of the worlds whose actions pass the collision shield, as under eval --shield"""
+
     # Parallelism
     num_workers: Annotated[int | None, Range(0, 4096)] = None
     """number of Ray workers for the rollouts; by default one per core, up to the number of tasks; 0 needs no Ray"""
@@ -201,6 +213,7 @@ class Args(RunArgs):
     presets: ClassVar = PRESETS
     may_change: ClassVar = (*RunArgs.may_change, "total_timesteps", "num_workers", "num_threads")
     per_launch: ClassVar = (*RunArgs.per_launch, "ray_address")
+    if_not_saved: ClassVar = dict(imitation_timesteps=0, repair_after=0, shield_share=0.0)  # older runs had neither
     inherited: ClassVar = {
         "load_model": Inherited(
             architecture=("network", "width", "message_width", "num_heads", "view", "hints"),
@@ -228,6 +241,7 @@ class Args(RunArgs):
         return [
             Needs("--network paper", self.network == "paper", "num_heads"),
             Needs("--svo fixed", self.svo == "fixed", "svo_level"),
+            Needs("a teacher", self.imitation_timesteps or self.repair_after, "imitation_coef"),
             Needs("--maps random", "random" in self.maps, "density"),
             Needs("--maps warehouse", "warehouse" in self.maps, "warehouse_blocks"),
             Needs("--maps random, house or maze", {"random", "house", "maze"} & set(self.maps), "sides"),
@@ -597,6 +611,8 @@ class Batch(NamedTuple):
 
     observation: Observation  # [S, N, ...]
     action: Any  # [S, N]
+    fallbacks: Any  # [S, N, A - 1] the actions that the shield tried after that one, in order, and then -1
+    taught: Any  # [S, N] the action is the teacher's
     level: Any  # [S, N] the SVO level in force
     level_sampled: Any  # [S, N] the SVO policy sampled it at this step: it was not forced, held or scripted
     log_prob: Any  # [S, N, 2] of the action and of the level, at the time of the rollout
@@ -622,7 +638,10 @@ def smp3o_loss(
     svo_log_probs = output.svo_logits.log_softmax(-1)  # [S, N, K]
 
     # Probability ratios. A level that the policy did not sample has none, and is left at 1.
-    action_log_ratio = log_prob_of(batch.action, action_log_probs) - batch.log_prob[..., ACTION]
+    action_log_prob = log_prob_of(batch.action, action_log_probs)
+    if args.shield_share:
+        action_log_prob = action_log_prob + fallback_log_prob(batch.action, batch.fallbacks, action_log_probs)
+    action_log_ratio = action_log_prob - batch.log_prob[..., ACTION]
     svo_log_ratio = log_prob_of(batch.level, svo_log_probs) - batch.log_prob[..., SVO]
     svo_log_ratio = torch.where(batch.level_sampled, svo_log_ratio, 0.0)
     log_ratio = torch.stack([action_log_ratio, svo_log_ratio], dim=-1)  # [S, N, 2]
@@ -631,8 +650,10 @@ def smp3o_loss(
     # PPO's clipped surrogate objective, for both policies at once.
     clipped_ratio = ratio.clamp(1 - args.clip_coef, 1 + args.clip_coef)
     surrogate = torch.minimum(ratio * advantage, clipped_ratio * advantage)
-    policy_loss = -surrogate[..., ACTION].mean()
+    on_policy = ~batch.taught  # the teacher's steps are imitated instead
+    policy_loss = -(on_policy * surrogate[..., ACTION]).mean()
     svo_loss = -(svo_mask * surrogate[..., SVO]).mean()
+    imitation_loss = -(batch.taught * action_log_prob).mean()
 
     action_entropy = entropy(action_log_probs).mean()
     svo_entropy = (svo_mask * entropy(svo_log_probs)).mean()
@@ -642,7 +663,7 @@ def smp3o_loss(
     value_change = (output.value - batch.value).clamp(-args.value_clip, args.value_clip)
     clipped_error = (batch.value + value_change - returns).square()
     unclipped_error = (output.value - returns).square()
-    value_loss = torch.maximum(unclipped_error, clipped_error).mean()
+    value_loss = (on_policy[..., None] * torch.maximum(unclipped_error, clipped_error)).mean()
 
     # Auxiliary losses. Through a sigmoid, the action logits also predict which actions are valid.
     valid_loss = binary_cross_entropy(action_logits, batch.valid_actions)
@@ -655,6 +676,7 @@ def smp3o_loss(
         + args.vf_coef * value_loss
         + args.valid_coef * valid_loss
         + args.blocking_coef * blocking_loss
+        + args.imitation_coef * imitation_loss
     )
     with torch.no_grad():
         approx_kl = (ratio - 1 - log_ratio)[..., ACTION].mean()
@@ -669,6 +691,7 @@ def smp3o_loss(
         "value_loss": value_loss,
         "valid_loss": valid_loss,
         "blocking_loss": blocking_loss,
+        "imitation_loss": imitation_loss,
         "total": total,
         "approx_kl": approx_kl,
         "clipfrac": is_clipped.float().mean(),
@@ -679,6 +702,16 @@ def smp3o_loss(
 
 def log_prob_of(choice: Tensor, log_probs: Tensor) -> Tensor:  # [...], [..., choices] -> [...]
     return log_probs.gather(-1, choice[..., None]).squeeze(-1)
+
+
+def fallback_log_prob(action: Tensor, fallbacks: Tensor, log_probs: Tensor) -> Tensor:  # [...]
+    """After `action`, each fallback was sampled from the actions that were left (the Plackett-Luce model)."""
+    total = torch.zeros_like(log_probs[..., 0])
+    for fallback in fallbacks.unbind(-1):
+        log_probs = log_probs.scatter(-1, action[..., None], -1e9).log_softmax(-1)  # without the action before
+        action = fallback.clamp(min=0)
+        total = total + (fallback >= 0) * log_prob_of(action, log_probs)
+    return total
 
 
 def entropy(log_probs: Tensor) -> Tensor:  # [..., choices] -> [...]
@@ -763,6 +796,43 @@ def select(options: np.ndarray, index: np.ndarray) -> np.ndarray:  # [..., choic
     return np.take_along_axis(options, index[..., None], axis=-1)[..., 0]
 
 
+class Moves(NamedTuple):
+    world_action: np.ndarray  # [B, N] what is played
+    action: np.ndarray  # this and the next two are as in `Batch`, and in the frame of the agent's view
+    fallbacks: np.ndarray
+    taught: np.ndarray
+    log_prob: np.ndarray  # [B, N] of the action and its fallbacks
+
+
+def choose_moves(
+    args: Args,
+    worlds: Worlds,
+    teacher: Teacher,
+    frame: np.ndarray,  # [B, N, A] of the observation
+    log_probs: np.ndarray,  # [B, N, A]
+    rng: np.random.Generator,
+) -> Moves:
+    """Sample the policy. The teacher steers some worlds instead, and the shield guards a share of the others."""
+    action = sample_categorical(log_probs, rng)
+    world_action = select(frame, action)  # undo the rotation of the view, if there is one
+    world_action, taught = teacher.steer(world_action, rng)
+    action = select(frame.argsort(-1), world_action)
+    log_prob = select(log_probs, action)
+    fallbacks = np.full((*action.shape, NUM_ACTIONS - 1), -1)
+
+    if args.shield_share:  # as in ReCAT (Suzuki and Okumura), what the shield tried counts as one action
+        shielded = (rng.random((len(action), 1)) < args.shield_share) & ~taught
+        scores = log_probs + rng.gumbel(size=log_probs.shape)  # whose order is a sample without replacement
+        np.put_along_axis(scores, action[..., None], np.inf, axis=-1)
+        ranking = np.argsort(-scores, axis=-1)
+        safe_action, tries = shield_and_tries(worlds, np.take_along_axis(frame, ranking, axis=-1))
+        world_action = np.where(shielded, safe_action, world_action)
+        was_tried = shielded[..., None] & (np.arange(1, NUM_ACTIONS) < tries[..., None])
+        fallbacks = np.where(was_tried, ranking[..., 1:], -1)
+        log_prob += fallback_log_prob(*map(torch.from_numpy, (action, fallbacks, log_probs))).numpy()
+    return Moves(world_action=world_action, action=action, fallbacks=fallbacks, taught=taught, log_prob=log_prob)
+
+
 def shared_rewards(reward: np.ndarray, partner: np.ndarray, level: np.ndarray) -> np.ndarray:  # [B, N] -> [B, N, 2]
     """The two rewards, crossed over as in SMP3O.
 
@@ -796,6 +866,8 @@ class Transition(NamedTuple):
 
     observation: Observation
     action: np.ndarray
+    fallbacks: np.ndarray
+    taught: np.ndarray
     level: np.ndarray
     level_sampled: np.ndarray
     log_prob: np.ndarray
@@ -820,19 +892,20 @@ def rollout(
     env: Episodes,
     held_level: np.ndarray,  # [B, N]
     rng: np.random.Generator,
+    imitating: bool = False,
 ) -> TaskResult:
     """Play T steps in each of a task's worlds, and estimate the advantages."""
     worlds = env.worlds
+    teacher = Teacher(env, everywhere=imitating, patience=args.repair_after)
     transitions = []
     episodes = [np.empty((0, len(STATISTICS)))]
     for _ in range(args.num_steps):
         observation = worlds.observe()
         policy = apply_policy(args, network, worlds, observation, held_level, rng)
         held_level = policy.held_level
-        action = sample_categorical(policy.action_log_probs, rng)
+        moves = choose_moves(args, worlds, teacher, observation.frame, policy.action_log_probs, rng)
 
-        world_action = select(observation.frame, action)  # undo the rotation of the view, if there is one
-        outcome, solved, truncated = env.step(world_action, policy.svo_probs, rng)
+        outcome, solved, truncated = env.step(moves.world_action, policy.svo_probs, rng)
         if args.svo == "none":  # the ablation in which each agent learns from its own reward
             reward = np.stack([outcome.reward, outcome.reward], axis=-1)
         else:
@@ -847,15 +920,16 @@ def rollout(
         if ended.any():
             episodes.append(env.restart(ended, rng))
 
-        action_log_prob = select(policy.action_log_probs, action)
         svo_log_prob = select(policy.svo_log_probs, policy.level)
         transitions.append(
             Transition(
                 observation=observation,
-                action=action,
+                action=moves.action,
+                fallbacks=moves.fallbacks,
+                taught=moves.taught,
                 level=policy.level,
-                level_sampled=policy.level_sampled,
-                log_prob=np.stack([action_log_prob, svo_log_prob], axis=-1),
+                level_sampled=policy.level_sampled & ~moves.taught,
+                log_prob=np.stack([moves.log_prob, svo_log_prob], axis=-1),
                 value=policy.value,
                 valid_actions=np.take_along_axis(outcome.valid, observation.frame, axis=-1),
                 blocking=outcome.blocked > 0,
@@ -881,6 +955,8 @@ def make_batch(args: Args, steps: Transition, last_value: np.ndarray) -> Batch: 
     batch = Batch(
         observation=steps.observation,
         action=steps.action,
+        fallbacks=steps.fallbacks,
+        taught=steps.taught,
         level=steps.level,
         level_sampled=steps.level_sampled,
         log_prob=steps.log_prob,
@@ -916,8 +992,9 @@ class RolloutWorker:
         else:
             self.env.restart(np.ones(args.envs_per_task, bool), rng)
             held_level = np.zeros((args.envs_per_task, args.num_agents), np.int8)
+        imitating = iteration * args.iteration_steps < args.imitation_timesteps
         with threads(1):  # so that sums round alike in every process
-            return rollout(args, self.network, self.env, held_level, rng)
+            return rollout(args, self.network, self.env, held_level, rng, imitating)
 
 
 def start_workers(args: Args, ray: Any) -> list[Any]:
@@ -1085,6 +1162,7 @@ def train(args: Args) -> dict[str, Any]:
             metrics = ppo_update(args, network, optimizer, batch, iteration, run.tick)
 
             metrics |= episode_charts(np.concatenate([result.episodes for result in results]))
+            metrics["charts/taught_share"] = float(batch.taught.mean())
             metrics |= level_histogram("svo", batch.level)
             metrics |= level_histogram("svo_chosen", batch.level[batch.level_sampled])
             state = torch_state.snapshot(params=network, optimizer=optimizer, tasks=task_states)

@@ -8,7 +8,7 @@ from common.errors import require
 from envs.compiled import kernel
 from envs.mapf.worlds import NUM_ACTIONS, Worlds
 
-__all__ = ["Policy", "by_distance", "merits_of", "noisy_greedy", "random_moves", "shield"]
+__all__ = ["Policy", "by_distance", "merits_of", "noisy_greedy", "random_moves", "shield", "shield_and_tries"]
 
 Policy = Callable[[Worlds, np.random.Generator], tuple[np.ndarray, np.ndarray]]
 """Gives a merit for each action [B, N, 5], and a distribution over SVO levels [B, N, 10]."""
@@ -44,14 +44,19 @@ def noisy_greedy(worlds: Worlds, rng: np.random.Generator) -> tuple[np.ndarray, 
 
 def shield(worlds: Worlds, merit: np.ndarray) -> np.ndarray:
     """Actions [B, N] without any conflict, by PIBT (Okumura et al. 2022) on the given order of moves."""
-    turns, choices = np.argsort(-worlds.urgency, axis=-1), np.argsort(-merit, axis=-1)
-    return _pibt(worlds.walls, worlds.occupant, worlds.offsets, worlds.cells, turns, choices)
+    return shield_and_tries(worlds, np.argsort(-merit, axis=-1))[0]
+
+
+def shield_and_tries(worlds: Worlds, ranking: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The same for actions in order [B, N, 5]. Also says how many each agent tried [B, N]: the rest had no effect."""
+    turns = np.argsort(-worlds.urgency, axis=-1)
+    return _pibt(worlds.walls, worlds.occupant, worlds.offsets, worlds.cells, turns, ranking)
 
 
 @kernel
 def _pibt(
     walls: np.ndarray, occupant: np.ndarray, step: np.ndarray, cells: np.ndarray, turns: np.ndarray, choices: np.ndarray
-) -> np.ndarray:
+) -> tuple[np.ndarray, np.ndarray]:
     """Each agent in turn reserves a cell, and its occupant chooses next. One that finds nothing stays, and its asker
     tries on. The chain of askers is a stack, since it can be as long as there are agents."""
     actions, tried = np.full(cells.shape, -1, np.int64), np.zeros(cells.shape, np.int64)
@@ -77,4 +82,4 @@ def _pibt(
                     askers[depth] = other
                 else:
                     depth = -1
-    return actions
+    return actions, tried

@@ -19,6 +19,7 @@ class Episodes:
         self.worlds = Worlds(count, generator.num_agents, generator.shape, rules)
         self._generator, self._max_steps = generator, max_steps
         self._tallies = np.zeros((count, len(_TALLIES)))
+        self.helped = np.zeros(count, bool)  # by a teacher, so that the episode is no success of the policy's
 
     def step(
         self, action: np.ndarray, svo: np.ndarray, rng: np.random.Generator
@@ -34,15 +35,18 @@ class Episodes:
     def restart(self, which: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """Give the worlds in this mask new instances. Returns a row of STATISTICS for each one's last episode."""
         on_goal = self.worlds.on_goal[which]
-        rows = np.column_stack([self._tallies[which], on_goal.mean(-1), on_goal.all(-1), self.worlds.time[which]])
+        success = on_goal.all(-1) & ~self.helped[which]
+        rows = np.column_stack([self._tallies[which], on_goal.mean(-1), success, self.worlds.time[which]])
         self._tallies[which] = 0
+        self.helped[which] = False
         for world in np.flatnonzero(which).tolist():
             self.worlds.reset(world, self._generator.draw(rng), rng)
         return rows
 
     def tensors(self) -> dict[str, np.ndarray]:
-        return self.worlds.tensors() | {"tallies": self._tallies.copy()}
+        return self.worlds.tensors() | {"tallies": self._tallies.copy(), "helped": self.helped.copy()}
 
     def restore(self, tensors: Mapping[str, np.ndarray]) -> None:
         self.worlds.restore(tensors)
         self._tallies[:] = tensors["tallies"]
+        self.helped[:] = tensors.get("helped", False)  # which runs of release 3ac3909 lack

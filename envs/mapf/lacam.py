@@ -43,10 +43,12 @@ class _Graph(NamedTuple):
 
 
 class Lacam:
-    def __init__(self, floor: Floor, rng: np.random.Generator, ranker: Ranker | None = None) -> None:
+    def __init__(
+        self, floor: Floor, rng: np.random.Generator, ranker: Ranker | None = None, max_nodes: int = 2**23
+    ) -> None:
         self._floor, self._rng, self._ranker = floor, rng, ranker
         agents, area = floor.closer.shape
-        self._capacity = min(_MAX_BYTES // (11 * agents + 40), 2**23)  # pages that are never written take no memory
+        self._capacity = min(_MAX_BYTES // (11 * agents + 40), max_nodes)  # pages never written take no memory
         cells, targets, tried, pulled, askers = np.zeros((5, agents), np.int32)
         occupant, claimant = np.full((2, area), -1, np.int32)
         choices = np.zeros((agents, NUM_ACTIONS), np.int8)

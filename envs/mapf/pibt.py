@@ -11,9 +11,9 @@ import numpy as np
 
 from envs.compiled import helper, inline
 from envs.mapf.routes import opposite
-from envs.mapf.worlds import NUM_ACTIONS
+from envs.mapf.worlds import NUM_ACTIONS, Worlds
 
-__all__ = ["UNRANKED", "Crowd", "Floor", "claim", "complete_step"]
+__all__ = ["UNRANKED", "Crowd", "Floor", "claim", "complete_step", "floor_of"]
 
 UNRANKED = -1  # in place of an agent's ranking
 
@@ -27,6 +27,12 @@ class Floor(NamedTuple):
     starts: np.ndarray  # [N]
     goals: np.ndarray  # [N]
     distances: np.ndarray  # [N] from the starts
+
+
+def floor_of(worlds: Worlds, world: int = 0) -> Floor:
+    """The instance that starts where a world's agents are now."""
+    starts, distances = worlds.cells[world].copy(), worlds.remaining[world].copy()
+    return Floor(worlds.walls[world], worlds.offsets, worlds.closer[world], starts, worlds.goals[world], distances)
 
 
 class Crowd(NamedTuple):

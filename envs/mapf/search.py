@@ -9,7 +9,7 @@ import numpy as np
 from envs.mapf.baselines import Policy, merits_of
 from envs.mapf.lacam import Lacam, Ranker
 from envs.mapf.maps import Instance
-from envs.mapf.pibt import UNRANKED, Floor
+from envs.mapf.pibt import UNRANKED, Floor, floor_of
 from envs.mapf.refinement import Refinement, arrivals_in
 from envs.mapf.worlds import Rules, Worlds
 
@@ -40,7 +40,7 @@ class Search(NamedTuple):
         """Load the compiled code, so that it takes none of the time limit."""
         walls, cells = np.zeros((2, 2), bool), np.array([[0, 0], [0, 1]])
         worlds = Worlds.of([Instance(walls, cells, cells[::-1])], self.rules, rng := np.random.default_rng(0))
-        floor = _floor_of(worlds)
+        floor = floor_of(worlds)
         lacam = Lacam(floor, rng, self.policy and _ranker_of(self.policy, worlds, rng))
         while not lacam.advance(100):
             pass
@@ -49,7 +49,7 @@ class Search(NamedTuple):
     def solve(self, instance: Instance, rng: np.random.Generator) -> SearchResult:
         began = time.perf_counter()
         worlds = Worlds.of([instance], self.rules, rng)
-        floor = _floor_of(worlds)
+        floor = floor_of(worlds)
         plans: list[np.ndarray] = []  # the cheapest so far, if any
         first_seconds = 0.0
 
@@ -80,11 +80,6 @@ class Search(NamedTuple):
 
     def _cost(self, plan: np.ndarray) -> tuple[bool, int]:
         return len(plan) > self.max_steps + 1, int(arrivals_in(plan).sum())
-
-
-def _floor_of(worlds: Worlds) -> Floor:
-    starts, distances = worlds.cells[0].copy(), worlds.remaining[0].copy()
-    return Floor(worlds.walls[0], worlds.offsets, worlds.closer[0], starts, worlds.goals[0], distances)
 
 
 def _is_optimal(floor: Floor, plan: np.ndarray) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -160,6 +161,8 @@ def _as_batch(seen: Any, steps: Steps) -> script.Batch:
     return script.Batch(
         observation=seen,
         action=steps.action,
+        fallbacks=steps.action[..., None][..., :0],  # none
+        taught=steps.action < 0,  # nowhere
         level=steps.level,
         level_sampled=steps.chosen,
         log_prob=steps.log_prob,
@@ -170,8 +173,13 @@ def _as_batch(seen: Any, steps: Steps) -> script.Batch:
     )
 
 
+def _on_policy(args: Args) -> Args:
+    """`Steps` has no room for what a teacher or the shield did."""
+    return replace(args, imitation_timesteps=0, repair_after=0, shield_share=0.0)
+
+
 def play(args: Args, network: Network, episodes: Episodes, rng: np.random.Generator) -> Rollout:
-    result = script.rollout(args, _adapted(network), episodes, episodes.worlds.held, rng)
+    result = script.rollout(_on_policy(args), _adapted(network), episodes, episodes.worlds.held, rng)
     episodes.worlds.held[:] = result.task_state["held"]
     return _as_rollout(result)
 
@@ -205,7 +213,7 @@ def count_workers(args: Args) -> int:
 def workers(args: Args, waiting: Callable[[], None] = lambda: None) -> Iterator[Collect]:
     store_bytes = script.estimate_memory(args).object_store
     with connect_to_ray(args.ray_address, count_workers(args), store_bytes, Path(script.__file__)) as ray:
-        started = script.start_workers(args, ray)
+        started = script.start_workers(_on_policy(args), ray)
 
         def collect(weights: Tensors, saved: Sequence[Tensors], iteration: int) -> list[tuple[Rollout, Tensors]]:
             results = script.collect_rollouts(ray, started, weights, saved, iteration, lambda _: waiting())
