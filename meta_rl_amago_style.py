@@ -15,14 +15,15 @@ One iteration (`train_iteration`) is an epoch:
     train_on_replay     then, --updates-per-epoch times:
       sample_windows        a batch of trials, or of windows within them
       train_step            one pass through `Agent`, `amago_loss`, an AdamW step, and the target networks' soft update
-      amago_loss            `n_step_targets`, the PopArt update, the critics' TD loss and `actor_loss_terms`
+        amago_loss          `n_step_targets`, the PopArt update, the critics' TD loss and `actor_loss_terms`
 
 For the method, start at `amago_loss`: the sequence models before it can be skipped. A row is one time step of a trial,
 as a vector: the observation, and the reward, action and termination of the step before.
 
 Shapes: B trials or windows, T time steps, N rows of all B windows laid end to end, W numbers in a row, D model width,
 H attention heads, E Mamba's channels, S its state size, G discount factors, C critics, A numbers in an action's vector
-(one-hot choices, or continuous values from -1 to 1).
+(one-hot choices, or continuous values from -1 to 1). A discrete action has `entries` (1 for Discrete, several for
+MultiDiscrete), each one of `choices` options, so A = entries x choices.
 """
 
 import copy
@@ -266,11 +267,11 @@ class Args(RunArgs):
     """number of trials in a gradient step, over all processes; there is no gradient accumulation"""
     max_seq_len: Annotated[int | None, Range(1, MAX_TRIAL_STEPS)] = None
     """context length: train on windows of this many steps, each from an empty memory; by default on whole trials.
-    In rollouts a transformer sees as many steps, while a GRU or Mamba keeps its state for the whole trial"""
+    In rollouts each transformer layer attends this far back, while a GRU or Mamba keeps its state all trial"""
     overhang: Overhang = "none"
-    """end of a trial that a window may overhang, so that the steps at that end are sampled as often as the others.
-    The window is cut to fit, so even without --max-seq-len trials are then no longer whole.
-    long is both for trials that are longer than a window, and leaves the others whole"""
+    """let windows extend past a trial's start, end or both, so that steps there are sampled as often as the others.
+    Windows are cut to fit, so trials are not always whole, even without --max-seq-len.
+    long acts as both on trials that are longer than a window, and keeps shorter trials whole"""
 
     # The optimiser
     learning_rate: Annotated[float, Range(0, 1)] = 1e-4
@@ -287,7 +288,7 @@ class Args(RunArgs):
     # Exploration
     exploration: Literal["egreedy", "bilevel", "ends"] = "egreedy"
     """epsilon schedule: egreedy anneals over the run, and bilevel also within each trial, towards --end-epsilon.
-    ends is egreedy on a trial's first step and last three, and 0.5 / the trial's length between them"""
+    ends (for the T-Maze) is egreedy on step 0 and the last 3 steps before a trial's limit, else 0.5 / that limit"""
     greedy_rollouts: bool = False
     """add the exploration noise to the likeliest action, rather than to a sampled one"""
     epsilon: Annotated[tuple[float, float], Range(0, 1)] = (1.0, 0.05)
@@ -304,7 +305,7 @@ class Args(RunArgs):
     presets: ClassVar = PRESETS
     env_presets: ClassVar = ENV_PRESETS
     may_change: ClassVar = (*RunArgs.may_change, "epochs", "num_threads", "disk_buffer", "demonstrations")
-    if_not_saved: ClassVar = dict(  # what runs older than a flag had
+    if_not_saved: ClassVar = dict(  # for flags that an older checkpoint lacks
         env_kwargs=None, use_action_mask=False, use_reset_task=False,
         normalize_inputs=False, greedy_eval=False, greedy_rollouts=False,
     )  # fmt: skip
@@ -341,9 +342,11 @@ class Args(RunArgs):
 
     @classmethod
     def preset_for(cls, preset: str, env_id: str) -> dict[str, Any]:
-        """A preset's lake and attempts are for the lake alone."""
+        """Other environments ignore a preset's lake and attempt settings, and normalise their inputs by default."""
         flags = super().preset_for(preset, env_id)
-        return flags if env_id == LAKE else {"normalize_inputs": True} | flags | trial_flags(env_id)
+        if env_id == LAKE:
+            return flags
+        return {"normalize_inputs": True} | flags | trial_flags(env_id)
 
     @classmethod
     def upgraded(cls, settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -415,7 +418,8 @@ def make_trials(args: Args) -> Trials:
         Observation: the agent's row and column, whether an attempt has just begun, and the share of attempts used.
         Action: stay, down, up, right or left.
         Reward: 1 at the goal. The goal, a hole or the time limit ends an attempt; only the last attempt terminates.
-    In a Gymnasium environment a trial is --k-episodes episodes. With more than one, the last two numbers are added.
+    In a Gymnasium environment a trial is --k-episodes episodes. With more than one, the observation also gets the
+    new-attempt flag and the share of attempts used.
     """
     rng = np.random.default_rng([args.seed, 1])
     seeds = rng.integers(2**63, size=args.num_envs)
@@ -697,9 +701,10 @@ def scan_step(state: Tensor, delta: Tensor, drive: Tensor, a: Tensor, b: Tensor,
 
 
 def carry_over(ends: Tensor, decays: Tensor) -> Tensor:  # [K, S, E] each
-    """The state before each of K chunks, from the state that each reaches from 0, and the share that it lets through.
+    """The initial state of each of K chunks: h_{k+1} = decays_k h_k + ends_k, with h_0 = 0. Overwrites both inputs.
 
-    A parallel scan (Hillis and Steele 1986): after every round, a chunk has heard from twice as many before it.
+    `ends` are the chunks' final states when started from 0, and `decays` the products of their steps' decays.
+    A parallel prefix scan (Hillis and Steele 1986), in log2(K) rounds.
     """
     reach = 1
     while reach < len(ends):
@@ -903,6 +908,7 @@ class Categorical:
         if allowed is not None:
             logits = logits.masked_fill(~allowed, -1e9)
         self.probabilities = action_probabilities(args, logits)
+        # By default log pi omits the floor, so that cloning still has a gradient where the policy is confidently wrong.
         self.log_probs = self.probabilities.log() if args.clamp_probabilities else logits.log_softmax(-1)
         if allowed is not None:  # a forbidden choice loses its small probability too
             self.probabilities = functional.normalize(self.probabilities * allowed, p=1, dim=-1)
@@ -1188,7 +1194,9 @@ class InputNorm(nn.Module):
         rate = -beta / torch.expm1(self.count * math.log1p(-beta))  # beta / (1 - (1 - beta)^count), as in PopArt
         shift = mean - self.mean
         self.mean += rate * shift
-        self.variance.lerp_(variance + (1 - rate).clamp(min=0) * shift**2, rate.clamp(max=1))
+        # The variance of a mixture of the old data and the batch. The clamps guard against rounding at a rate of 1.
+        between_means = (1 - rate).clamp(min=0) * shift**2
+        self.variance.lerp_(variance + between_means, rate.clamp(max=1))
 
     def forward(self, x: Tensor) -> Tensor:
         if self.training:
@@ -1307,7 +1315,7 @@ class Transitions(NamedTuple):
 
     action: Tensor  # [N, A]
     reward: Tensor  # [N]
-    terminated: Tensor  # [N] 1 if the trial ended there; the end of an attempt or of a window is no termination
+    terminated: Tensor  # [N] 1 if the trial terminated; 0 at a truncation, an earlier attempt's end or a window's end
     valid: Tensor  # [N] False for the last row of a window
     allowed: Tensor | None = None  # [N, 1, A] the action mask, if there is one
 
@@ -1403,9 +1411,9 @@ def amago_loss(
     transitions: Transitions,
     critic_subsets: Tensor,  # [subset, N, G]
 ) -> tuple[dict[str, Tensor], Tensor]:
-    """The paper's shared actor-critic loss under "total" beside its terms, and the mean TD target [G] for the log.
+    """The paper's actor-critic loss. Returns its terms, with their weighted sum as "total", and the mean TD target [G].
 
-    A term is a mean over the discount factors and the valid rows of all ranks, of which each rank has its own part.
+    Each term is a mean over discount factors and valid rows. With several ranks, their terms sum to the global mean.
     """
     args = agent.args
     popart = agent.popart
@@ -1576,7 +1584,7 @@ def sample_windows(
     rng: np.random.Generator,
     rank_share: slice = slice(None),  # every rank samples the same windows, and keeps these
 ) -> Batch:
-    """Sample trials uniformly, then a window of --max-seq-len steps uniformly within each. Short trials stay whole."""
+    """Sample trials uniformly, then a window of --max-seq-len steps in each, which may overhang as --overhang says."""
     trial = rng.integers(len(replay_buffer), size=args.batch_size)  # [B]
     trial_steps = replay_buffer.num_steps(trial)
     window_steps = args.max_seq_len or replay_buffer.shape.max_steps
@@ -1595,7 +1603,7 @@ def sample_windows(
     last_row = np.minimum(start + window_steps, trial_steps)
     lengths = last_row - first_row + 1
 
-    # The longest come first, so that the ranks get about the same number of rows.
+    # Sort by length and deal round-robin (`rank_share` is strided), so the ranks get about the same number of rows.
     windows = np.argsort(-lengths, kind="stable")[rank_share]
     trial_of_row = trial[windows].repeat(lengths[windows])  # [N]
     times = [np.arange(first_row[window], last_row[window] + 1) for window in windows]
@@ -1795,7 +1803,8 @@ def train(args: Args) -> dict[str, Any]:
                 run.record(take_snapshot(state), metrics)
                 if "eval/return" in metrics:
                     run.save()  # after each evaluation too, since these weights may be the best
-                if run.is_saved and args.keep_every == 0:  # a kept checkpoint needs its trials
+                # Delete the files of evicted trials, unless --keep-every keeps older checkpoints that need them.
+                if run.is_saved and args.keep_every == 0:
                     replay_buffer.prune()
     return run.summary
 

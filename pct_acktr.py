@@ -83,9 +83,10 @@ class Args(RunArgs):
 
     # The bin and the boxes
     setting: Literal[1, 2, 3] = 2
-    """the paper's setting. 1: upright boxes that must be stable; 2: any orientation, no stability; 3: 1 with density"""
+    """the paper's setting. 1: upright boxes that must be stable; 2: any orientation, no stability check;
+    3: as setting 1, but each box has its own density"""
     domain: Domain = "discrete"
-    """kind of boxes: sides in whole numbers, sides in thousandths, or generated cargo with its own bins"""
+    """kind of boxes. discrete: integer sides; continuous: sides in thousandths; cargo: generated, with its own bins"""
     bin: tuple[float, float, float] | None = None
     """length, width and height of the bin; by default 10 10 10, or 1 1 1 in the continuous domain"""
     min_side: float | None = None
@@ -98,7 +99,8 @@ class Args(RunArgs):
     """sample whole episodes from this .npz data set"""
     stability: Stability | None = None
     """stability rule, by default conserving (none in setting 2). original is the paper's centre-of-mass test,
-    conserving is that test with loads that balance, and support asks only for --min-support"""
+    conserving is that test with the loads passed down summing to the weight above them,
+    and support asks only for --min-support"""
     min_support: Annotated[float, Range(0, 1)] = 0.75
     """share of a box's base that must be supported under --stability support"""
 
@@ -108,7 +110,7 @@ class Args(RunArgs):
     leaf_holder: Annotated[int, Range(1, 4096)] = 50
     """largest number of leaves (candidate placements) in a tree"""
     shuffle: bool = True
-    """leaf interception: of more leaves than --leaf-holder, keep a random subset rather than the first ones"""
+    """leaf interception: if there are more leaves than --leaf-holder, keep a random subset rather than the first"""
     internal_holder: Annotated[int, Range(0, 4096)] = 80
     """largest number of internal nodes (the newest placed boxes) in a tree; the bin itself holds any number"""
     hints: bool = False
@@ -248,13 +250,13 @@ class EvalArgs(EvalSettings):  # which brings --policy, --episodes, --items, --p
     checkpoint: Path | None = None
     """checkpoint to evaluate, or a run folder for its best one; by default the bundled policy for the task"""
     setting: Literal[1, 2, 3] | None = None
-    """the paper's setting; by default the checkpoint's or 2, and with --items 1 (a stable stack of upright boxes)"""
+    """the paper's setting; by default the checkpoint's, or 2. With --items the default is 1: stable, upright boxes"""
     domain: Domain | None = None
     """kind of boxes; by default the checkpoint's, or discrete"""
     stability: Stability | None = None
     """rule that decides whether a placement is stable; by default that of the checkpoint or of --setting"""
     min_support: float | None = None
-    """share of a box's base that must be supported, beside what --stability asks"""
+    """share of a box's base that must be supported, in addition to the --stability rule"""
     scheme: Scheme | None = None
     """leaf expansion scheme; by default the checkpoint's"""
     leaf_holder: int = 150
@@ -272,9 +274,9 @@ def make_envs(args: Args, saved: Tensors | None = None) -> PackingVectorEnv:
     Leaf expansion (`propose` in envs/packing/schemes.py) and stability (`stands` in envs/packing/stability.py).
 
     Observation: `Nodes`, with one row of features for each node of all B trees, in a bin scaled to the unit cube.
-        boxes       [., 7]          the paper's internal nodes: a placed box's two corners and its density
-        leaves      [., 6 + hints]  its leaf nodes: the two corners that the current box would have there
-        items       [B, 4 + hints]  its current item: the box's sides and density
+        boxes       [sum(num_boxes), 7]           internal nodes: a placed box's two corners and its density
+        leaves      [sum(num_leaves), 6 + hints]  leaf nodes: the two corners that the current box would have there
+        items       [B, 4 + hints]                the current item: the box's sides and density
         num_boxes, num_leaves  [B]  how many of those rows each tree has
     Action: the index of a leaf.
     Reward: 10 * the box's volume / the bin's volume. An episode ends when the next box has no leaf.
@@ -288,9 +290,9 @@ def make_envs(args: Args, saved: Tensors | None = None) -> PackingVectorEnv:
 class TreeBatch(NamedTuple):
     """Where the nodes of B trees of different sizes lie.
 
-    The linear layers work on R rows without padding, which would distort K-FAC's statistics. First come the placed
-    boxes of all trees, then all leaves, then the current boxes (items). Attention and the softmax need a table with
-    one padded line for each tree. Here tree 0 has one box and one leaf, and tree 1 has one box and two leaves:
+    Padding would distort K-FAC's statistics, so the linear layers work on R packed rows. First come the placed boxes
+    of all trees, then all leaves, then the current boxes (items). Attention and the softmax need padded tables,
+    [B, L] and [B, C]. Here tree 0 has one box and one leaf, and tree 1 has one box and two leaves:
 
         row            0     1     2     3     4     5     6
         node          box   box   leaf  leaf  leaf  item  item
@@ -330,7 +332,7 @@ def batch_trees(nodes: Nodes, device: torch.device) -> TreeBatch:
 
 
 def pad_per_tree(values: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Cut `values` into one line for each tree, of these lengths, padded with zeros. Returns the table and its mask."""
+    """Split `values` by these lengths [B] into a zero-padded table [B, max length]. Returns it and its mask."""
     mask = np.arange(lengths.max()) < lengths[:, None]
     table = np.zeros(mask.shape, np.int64)
     table[mask] = values
@@ -488,8 +490,8 @@ def fisher_loss(log_prob: Tensor, value: Tensor, noise: Tensor) -> Tensor:
     """The negative log-likelihood of the model's own samples. Its gradients estimate the Fisher matrix.
 
     The actions were sampled from the policy. The critic counts as a Gaussian around its value, sampled with `noise`.
-    Its term is as in the original: the sign does not matter, since the noise is symmetric, and without a factor
-    of 1/2 the critic's Fisher matrix is 4 times that of a unit Gaussian.
+    The critic's term follows the original. Its sign is flipped, which does not matter since the noise is symmetric.
+    It lacks the factor 1/2, so the critic's Fisher matrix is 4 times that of a unit Gaussian.
     """
     sampled_value = (value + noise).detach()
     return -log_prob.mean() - (value - sampled_value).square().mean()
@@ -521,7 +523,7 @@ class KroneckerFactor(NamedTuple):
 
     def decompose(self) -> None:
         values, vectors = torch.linalg.eigh(self.matrix.double())  # float32 can fail to converge
-        self.eigenvalues.copy_(torch.where(values > 1e-6, values, 0.0))
+        self.eigenvalues.copy_(torch.where(values > 1e-6, values, 0.0))  # tiny or negative ones are rounding error
         self.eigenvectors.copy_(vectors)
 
 
@@ -578,6 +580,7 @@ class KFAC:
             activations[name].append(inputs.detach())
             gradients[name].append(gradient)
 
+        # --statistics-decay is per update, and a measurement stands for --statistics-every updates.
         decay = 0.0 if first else self.args.statistics_decay**self.args.statistics_every
         for name in self.layers:
             # A is a mean over rows, which in most layers are nodes.
@@ -604,7 +607,7 @@ class KFAC:
             a = self.factor(name, "A")
             g = self.factor(name, "G")
             # In the eigenvectors of A and G the Fisher matrix is diagonal: rotate there, divide, and rotate back.
-            rotated = g.eigenvectors.T @ layer.weight.grad @ a.eigenvectors
+            rotated = g.eigenvectors.T @ layer.weight.grad @ a.eigenvectors  # [out_features, in_features]
             rotated /= torch.outer(g.eigenvalues, a.eigenvalues) + damping
             yield f"{name}.weight", layer.weight, g.eigenvectors @ rotated @ a.eigenvectors.T
             if layer.bias is not None:
@@ -624,7 +627,7 @@ class KFAC:
         blocks = list(self.natural_gradients())
 
         # The trust region: nu = min(1, sqrt(kl_clip / (lr^2 v^T F v))). For the natural gradient v, F v = gradient,
-        # where F includes the damping.
+        # where F includes the damping. So lr * nu is ACKTR's step size eta, with eta_max = lr and 2 delta = kl_clip.
         v_fisher_v = sum((natural * weight.grad).sum() for _, weight, natural in blocks)
         squared_length = args.learning_rate**2 * float(v_fisher_v)
         if not math.isfinite(squared_length):
@@ -748,7 +751,7 @@ def train_step(args: Args, state: TrainState, update: int) -> tuple[Batch, dict[
     if isinstance(optimizer, KFAC) and update % args.statistics_every == 0:
         with optimizer.tracing() as trace:
             batch = collect_rollout(args, network, state.envs, rng)
-        trace = [call for call in trace if call.outputs.requires_grad]  # not the pass for the bootstrap value
+        trace = [call for call in trace if call.outputs.requires_grad]  # drop the no-grad bootstrap pass
         noise = torch.from_numpy(rng.normal(size=batch.value.shape)).to(batch.value)  # [T, B]
         sampled_loss = fisher_loss(batch.log_prob, batch.value, noise)
         optimizer.measure(trace, sampled_loss, batch_size=batch.value.numel(), first=update == 0)
@@ -836,7 +839,7 @@ def train(args: Args) -> dict[str, Any]:
     ) as run:
         run.say(f"Setting {args.setting} on the {device}. The simulator compiles the first time, for about a minute...")
         state = make_train_state(args, network, run.saved)
-        for iteration in run.iterations(take_snapshot(state)):  # which is saved if the first iteration fails
+        for iteration in run.iterations(take_snapshot(state)):  # this snapshot is saved if iteration 0 fails
             metrics = train_iteration(args, state, iteration)
             if args.eval_every and (iteration + 1) % args.eval_every == 0:
                 metrics["charts/greedy_utilisation"] = mean_utilisation(eval_sequences, args.rules, greedy(network))
@@ -875,6 +878,7 @@ def load_policy(args: EvalArgs, own_boxes: bool) -> tuple[Args, Chooser]:
 def evaluate(args: EvalArgs) -> dict[str, Any]:
     """Score a policy on held-out sequences, or pack the boxes of --items."""
     settings, policy = load_policy(args, own_boxes=args.items is not None)
+    # `least_support` applies under every stability rule; `Rules.min_support` only under --stability support.
     rules = settings.rules._replace(least_support=args.min_support or 0.0)
     return evaluate_policy(args, settings.task, rules, policy)
 

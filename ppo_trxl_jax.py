@@ -12,11 +12,11 @@ One iteration (`train_iteration`):
 
     collect_rollout
         start_rollout       prefill the KV cache from the memory, with the present weights
-        rollout_step        T times: forward one step, sample, step the environments, bootstrap if truncated
+        rollout_chunk       scans `rollout_step`: forward one step, sample, step environments, bootstrap if truncated
         end_rollout         the value of the last observation
     make_batch              advantages by `gae`, and the memory for the next rollout
     ppo_update
-        gradient_step       for each epoch and minibatch: forward whole segments, `ppo_loss`, Adam
+        update_chunk        scans `gradient_step` over minibatches: `minibatch_gradient` of `ppo_loss`, then Adam
 
 A function marked `@data_parallel` is compiled, and each device runs it on its own share of the environments. Its
 inputs are REPLICATED on all devices or SHARDED among them, and the one that it `donate`s is overwritten.
@@ -149,9 +149,9 @@ class Args(RunArgs):
     conv_encoder: bool = True
     """read the pictures in an observation with a convolutional network, rather than flattened"""
     tile_width: Annotated[int, Range(0, 256)] = 0
-    """embed each tile of a map, such as Craftax's, in this many numbers; 0 reads all flags with one linear layer"""
+    """embedding size of each tile of a map, such as Craftax's; 0 reads the map's 0/1 features with one linear layer"""
     frame_width: Annotated[int, Range(0, 8192)] = 0
-    """size of an embedding of the present observation, which the actor and critic read beside the memory's output"""
+    """width of a skip connection from the observation encoder to the actor and critic; 0 for none"""
     window_mem: Annotated[int, Range(0, 8192)] = 128
     """memory length: the earlier steps that each layer attends to; 0 is the control without memory"""
     window_grad: Annotated[int, Range(1, 8192)] = 64
@@ -177,7 +177,7 @@ class Args(RunArgs):
     previous_action_reward: bool = False
     """add the previous action and reward to the observation"""
     scale_inputs: bool = False
-    """scale the observation as its environment suggests: on Craftax, amplify the inventory and the nearest tiles"""
+    """on Craftax, amplify the inventory and the nearest tiles; with --normalize-observations, only the tiles"""
     bfloat16: bool = False
     """multiply matrices in bfloat16; weights, softmax and losses stay in float32"""
     load_model: Path | None = None
@@ -245,7 +245,7 @@ class Args(RunArgs):
         *RunArgs.may_change, "total_timesteps", "time_limit", "num_devices", "chunk_steps", "reset_batch",
     )  # fmt: skip
     per_launch: ClassVar = (*RunArgs.per_launch, "num_workers", "coordinator", "num_processes", "process_id")
-    # What runs older than a flag had. A new flag needs no entry if its value in every preset is the old behaviour.
+    # Values for flags that an older checkpoint lacks. A new flag needs none if every preset keeps the old behaviour.
     if_not_saved: ClassVar = dict(
         env_kwargs=None, prefer_gymnax=True, prefer_numba=False, normalize_observations=False, normalize_rewards=False,
         conv_encoder=False, tile_width=0, frame_width=0, advantage_eps=1e-8, dynamics_coef=0.0,
@@ -494,8 +494,9 @@ class ConvEncoder(nn.Module):
 class TileEncoder(nn.Module):
     """For a map of N tiles with the same 0/1 flags on each. One table gives every tile an embedding of size E.
 
-    Most tiles are noise to a new agent. So it learns a gain for each place on the map, and it takes a few glimpses:
-    attention over the places, steered by the observation's other numbers. On Craftax they find the tile that it faces.
+    Most tiles are noise to a new agent. So the output sums two projections: of all tiles, each times a learned gain for
+    its position, and of 4 attention heads ("glimpses") over the positions, with scores from `observation.values`.
+    On Craftax the heads find the tile ahead.
     """
 
     args: Args
@@ -506,7 +507,7 @@ class TileEncoder(nn.Module):
         num_tiles = self.env.num_tiles
         table_shape = (self.env.num_flags // num_tiles, self.args.tile_width)
         table = self.param("table", nn.initializers.normal(1.0), table_shape)
-        tiles = embed_tiles(observation.bits, table, num_tiles)  # [..., E, N]; rare flags weigh more, and the mean is 0
+        tiles = embed_tiles(observation.bits, table, num_tiles)  # [..., E, N], centred over the N tiles
         batch_shape = tiles.shape[:-2]
 
         # Adam moves all weights at one pace. The factors 30 and 5 make the gains and the glimpses learn faster.
@@ -515,7 +516,8 @@ class TileEncoder(nn.Module):
         whole_map = 0.3 * jnp.exp(log_gain) * tiles
 
         steer = nn.Dense(4 * num_tiles, kernel_init=nn.initializers.normal(0.01), name="steer")
-        scores = 5 * steer(observation.values).reshape(*batch_shape, 4, num_tiles) + 3 * log_gain
+        scores = 5 * steer(observation.values).reshape(*batch_shape, 4, num_tiles)  # [..., 4 heads, N]
+        scores += 3 * log_gain  # a prior for the positions with a high gain
         attention = jnp.split(nn.softmax(scores), 4, axis=-2)  # a CPU is faster with one glimpse at a time
         glimpses = jnp.concatenate([weights @ tiles.mT for weights in attention], axis=-2)  # [..., 4, E]
 
@@ -550,7 +552,9 @@ class Encoder(nn.Module):
         if args.normalize_observations:  # which leaves the flags alone
             scale[num_flags:] = 1
 
-        x = (observation.values * scale[num_flags:]) @ kernel[num_inputs - num_values :] + bias
+        values = observation.values * scale[num_flags:]
+        values_kernel = kernel[num_inputs - num_values :]  # any rows before these are for the flags
+        x = values @ values_kernel + bias
         if embeds_tiles:
             x += TileEncoder(args, self.env)(observation, scale[:num_flags])
         elif num_flags:
@@ -978,7 +982,7 @@ class Batch(NamedTuple):
     observation: Observation  # [B, T]
     age: jax.Array  # [B, T] time step within the episode
     stored: jax.Array  # [B, L, M + T, D] the memory before the rollout, then the blocks' inputs during it
-    action: jax.Array  # [B, T], or [B, T, A] if continuous
+    action: jax.Array  # [B, T]; [B, T, A] if continuous; [B, T, entries] if MultiDiscrete or MultiBinary
     log_prob: jax.Array  # [B, T] under the policy that acted
     value: jax.Array  # [B, T] under the critic at that time
     advantage: jax.Array  # [B, T]
@@ -1008,9 +1012,9 @@ def gae(
 
 
 def dynamics_loss(params: Params, agent: Agent, features: jax.Array, batch: Batch) -> jax.Array:
-    """The squared error of the predicted changes. A number that seldom changes weighs more, up to a hundred times.
+    """Auxiliary loss: the squared error in predicting sign(o_{t+1} - o_t), weighted by 1 / (its variance + 0.01).
 
-    A reward comes once, but every felled tree adds wood. So this teaches the encoder much sooner what matters.
+    The signal is denser than the reward: Craftax rewards only the first wood, but every felled tree adds to the count.
     """
     change = changes(batch.observation, batch.age)
     variance = jax.lax.stop_gradient(params["statistics"]["changes"].variance)
@@ -1077,11 +1081,11 @@ class Transition(NamedTuple):
     observation: Observation  # [B]
     age: jax.Array  # [B] time step within the episode
     block_inputs: jax.Array  # [B, L, D] for the memory
-    action: jax.Array
-    log_prob: jax.Array
-    value: jax.Array
-    reward: jax.Array
-    ended: jax.Array  # terminated or truncated
+    action: jax.Array  # [B], or [B, ...] if it has several entries
+    log_prob: jax.Array  # [B]
+    value: jax.Array  # [B]
+    reward: jax.Array  # [B]
+    ended: jax.Array  # [B] terminated or truncated
     final_value: jax.Array  # V of the episode's last observation if truncated, else 0
     report: Report  # for the log: the return and length of the episodes that ended
 
@@ -1154,7 +1158,7 @@ def start_rollout(agent: Agent, params: Params, env_state: EnvState, memory: jax
 
 
 def chunk_length(args: Args) -> int:
-    """A CPU plays a long rollout in chunks, so that Python can show progress and stop in between."""
+    """Steps per `rollout_chunk`, unrelated to --chunk-steps. A CPU takes few, so Python can show progress and stop."""
     if jax.default_backend() == "cpu":
         return largest_divisor(args.num_steps, limit=8192 // args.num_envs)
     return args.num_steps
@@ -1349,7 +1353,7 @@ def gradient_step(
 def update_chunk(
     agent: Agent, train_state: TrainState, batch: Batch, minibatches: Any, learning_rate: float, ent_coef: float
 ) -> tuple[TrainState, Metrics]:
-    """A gradient step on each of some minibatches. Small ones come together, since a call costs milliseconds."""
+    """One gradient step per row of `minibatches`. Small minibatches share a call, whose dispatch costs milliseconds."""
 
     def step(train_state: TrainState, indices: jax.Array) -> tuple[TrainState, Metrics]:
         return gradient_step(agent, train_state, batch, indices, learning_rate, ent_coef)
@@ -1416,7 +1420,8 @@ def init_runner_state(agent: Agent, seed: Any) -> RunnerState:
 
     # Flax takes the shapes of the weights from an example: one segment of one environment.
     age = jnp.zeros((1, args.window_grad), int)
-    observation = jax.tree.map(lambda x: x[age], env_state.inputs())
+    first_env = jnp.zeros_like(age)  # as an index, it repeats environment 0 into [1, G]
+    observation = jax.tree.map(lambda x: x[first_env], env_state.inputs())
     stored = jnp.zeros((1, args.num_layers, args.memory_length + args.window_grad, args.width))
     params = agent.init(rng_key(seed, "weights"), observation, stored, age)["params"]
     if statistics := init_statistics(args, observation):
@@ -1514,9 +1519,9 @@ _EVAL_CHUNK_LENGTH = 32
 def load_agent(args: EvalArgs) -> tuple[Agent, Params]:
     """The checkpoint's network, on its own environment or on the one that the eval flags name."""
     checkpoint = load_checkpoint(Path(args.checkpoint), Args.method)
-    changes = env_changes(checkpoint.settings, args)
-    changes["prefer_numba"] = False  # scores come from Craftax's own code
-    settings = Args.from_settings(checkpoint.settings, **changes, num_workers=args.num_workers)
+    overrides = env_changes(checkpoint.settings, args)
+    overrides["prefer_numba"] = False  # scores come from Craftax's own code
+    settings = Args.from_settings(checkpoint.settings, **overrides, num_workers=args.num_workers)
     agent = Agent(settings, build_env(settings))
 
     shapes = jax.eval_shape(partial(init_runner_state, agent), 0).train_state.params
@@ -1563,7 +1568,7 @@ def evaluate(args: EvalArgs) -> dict[str, Any]:
             return policy.mode()
         if args.policy == "random" and not env.has_action_mask:
             return env.random_action(key)
-        return policy.sample(key)  # random play has weights of 0, which are uniform over the allowed actions
+        return policy.sample(key)  # for --policy random the weights are 0, so this is uniform over allowed actions
 
     key = rng_key(np.uint32(args.seed), "evaluation")
     num_envs = min(args.episodes, _EVAL_ENVS)
@@ -1589,7 +1594,9 @@ def make_trained_policy(checkpoint: Checkpoint, deterministic: bool) -> TrainedP
         env_state = EnvState(episodes, previous=encode_previous(args, env, action, reward))
         output = make_forward(agent, params)(env_state, kv_cache, jnp.int32(t))
         action = output.policy.mode() if deterministic else jax.vmap(sample)(output.policy, keys)
-        return jnp.where(jnp.isfinite(output.value).all(), action, jnp.nan), output.kv_cache
+        is_finite = jnp.isfinite(output.value).all()
+        action = jnp.where(is_finite, action, jnp.nan)  # argmax would hide a NaN; `TrainedPolicy` reports this one
+        return action, output.kv_cache
 
     def begin(num_envs: int) -> Act:
         kv_cache = agent.bind({"params": params}).prefill(empty_memory(args, num_envs))
