@@ -6,8 +6,9 @@
 
 All agents share one network. Each is given a partner: the agent whose route crosses its own most. The upper policy
 picks a social value orientation (SVO), one of ten levels from selfish to prosocial, which says how much the partner's
-reward counts. The lower policy picks an action; as in the original's code it sees the picked level only if that is held
-(--svo-hold). In a conflict the more prosocial agent gives way. docs/mapf.md lists the differences from the original.
+reward counts. The lower policy picks an action. As in the original's code, it is not conditioned on the level just
+picked; with --svo-hold it is. In a conflict the more prosocial agent gives way.
+docs/mapf.md lists the differences from the original.
 
 One iteration of `train`:
 
@@ -135,7 +136,7 @@ class Args(RunArgs):
     svo: Literal["learned", "fixed", "random", "none"] = "learned"
     """how SVO levels are chosen; with none, rewards are not shared and agents on their goals do not give way"""
     svo_hold: Annotated[int, Range(0, 4096)] = 0
-    """steps for which an SVO level is held and conditions the actions; with 0 it is new each step and does not"""
+    """steps for which an SVO level is held, and conditions the action policy; 0: resample each step, no conditioning"""
     svo_level: Annotated[int, Range(0, PROSOCIAL)] = 5
     """SVO level of every agent under --svo fixed, from 0 (selfish) to 9 (prosocial).
     At every level the action policy learns from the pair's mean reward; only --svo none stops that"""
@@ -190,13 +191,14 @@ class Args(RunArgs):
 
     # The teacher and the shield, which are not in the paper
     imitation_timesteps: Annotated[Count, Range(0, 10**15)] = 0
-    """world-steps at the start of the run in which a search steers all agents, and the policy imitates it"""
+    """world-steps of imitation learning at the start of the run, in which a teacher (LaCAM) steers all agents"""
     repair_after: Annotated[int, Range(0, 2**20)] = 0
-    """after those, let the search take over a world in which an agent has got no closer for so many steps; 0: never"""
+    """after --imitation-timesteps, the teacher takes over a world if, when a rollout starts, an agent has come no
+    closer to its goal for this many steps; 0: never"""
     imitation_coef: Annotated[float, Range(0, 1e3)] = 1.0
-    """weight of the cross-entropy with the search's actions, which replaces PPO's losses on its steps"""
+    """weight of the cross-entropy with the teacher's actions; on its steps it replaces the policy and value losses"""
     shield_share: Annotated[float, Range(0, 1)] = 0.0
-    """share of the worlds whose actions pass the collision shield, as under eval --shield"""
+    """share of the worlds whose actions pass the collision shield (PIBT), as under eval --shield"""
 
     # Parallelism
     num_workers: Annotated[int | None, Range(0, 4096)] = None
@@ -213,7 +215,7 @@ class Args(RunArgs):
     presets: ClassVar = PRESETS
     may_change: ClassVar = (*RunArgs.may_change, "total_timesteps", "num_workers", "num_threads")
     per_launch: ClassVar = (*RunArgs.per_launch, "ray_address")
-    if_not_saved: ClassVar = dict(imitation_timesteps=0, repair_after=0, shield_share=0.0)  # older runs had neither
+    if_not_saved: ClassVar = dict(imitation_timesteps=0, repair_after=0, shield_share=0.0)  # for older checkpoints
     inherited: ClassVar = {
         "load_model": Inherited(
             architecture=("network", "width", "message_width", "num_heads", "view", "hints"),
@@ -327,7 +329,7 @@ def make_env(args: Args) -> Episodes:
         svo      [K] its distribution over SVO levels at the last step
         partner  the index of its partner
         hints    bytes of extra features with --hints, else empty
-        frame    [A] the world's action for each of the agent's own, which differ only if --hints rotates the view
+        frame    [A] maps an action in the agent's view to the world's; the identity unless --hints rotates the view
     """
     return Episodes(args.envs_per_task, args.generator, args.rules, args.max_steps)
 
@@ -350,7 +352,7 @@ class ObservationEncoder(nn.Module):
         wide = width // 2
         self.layers = nn.ModuleList(
             [
-                # A drop-in for nn.Conv2d, with all its options, that learns faster on a CPU.
+                # A drop-in for nn.Conv2d, with the same result, that takes less CPU time in training.
                 ToomCookConv2d(NUM_PLANES, narrow, kernel_size=3, padding=1),
                 ToomCookConv2d(narrow, narrow, kernel_size=3, padding=1),
                 ToomCookConv2d(narrow, narrow, kernel_size=3, padding=1),
@@ -610,8 +612,8 @@ class Batch(NamedTuple):
     """What PPO learns from. The fields are numpy arrays in the workers, and tensors in the update."""
 
     observation: Observation  # [S, N, ...]
-    action: Any  # [S, N]
-    fallbacks: Any  # [S, N, A - 1] the actions that the shield tried after that one, in order, and then -1
+    action: Any  # [S, N] the policy's first choice, or the teacher's; the shield may have played another
+    fallbacks: Any  # [S, N, A - 1] the actions that the shield tried next, in order, padded with -1
     taught: Any  # [S, N] the action is the teacher's
     level: Any  # [S, N] the SVO level in force
     level_sampled: Any  # [S, N] the SVO policy sampled it at this step: it was not forced, held or scripted
@@ -631,7 +633,8 @@ def smp3o_loss(
 ) -> dict[str, Tensor]:
     """SMP3O, the paper's PPO for two policies. Returns the loss under "total", with its terms and diagnostics.
 
-    The advantages are cross-utilised. `shared_rewards` crosses them, so here each policy takes its own column.
+    The advantages are cross-utilised: each policy trains on the other's. `shared_rewards` has already swapped the
+    two rewards, so here the action policy reads column ACTION and the SVO policy column SVO.
     """
     action_logits = output.action_logits_given(batch.level)  # [S, N, A]
     action_log_probs = action_logits.log_softmax(-1)
@@ -709,7 +712,7 @@ def fallback_log_prob(action: Tensor, fallbacks: Tensor, log_probs: Tensor) -> T
     total = torch.zeros_like(log_probs[..., 0])
     for fallback in fallbacks.unbind(-1):
         log_probs = log_probs.scatter(-1, action[..., None], -1e9).log_softmax(-1)  # without the action before
-        action = fallback.clamp(min=0)
+        action = fallback.clamp(min=0).long()
         total = total + (fallback >= 0) * log_prob_of(action, log_probs)
     return total
 
@@ -808,27 +811,29 @@ def choose_moves(
     args: Args,
     worlds: Worlds,
     teacher: Teacher,
+    has_shield: np.ndarray,  # [B]
     frame: np.ndarray,  # [B, N, A] of the observation
     log_probs: np.ndarray,  # [B, N, A]
     rng: np.random.Generator,
 ) -> Moves:
-    """Sample the policy. The teacher steers some worlds instead, and the shield guards a share of the others."""
+    """Sample the policy. The teacher steers some worlds instead, and the shield guards some of the others."""
     action = sample_categorical(log_probs, rng)
     world_action = select(frame, action)  # undo the rotation of the view, if there is one
     world_action, taught = teacher.steer(world_action, rng)
     action = select(frame.argsort(-1), world_action)
     log_prob = select(log_probs, action)
-    fallbacks = np.full((*action.shape, NUM_ACTIONS - 1), -1)
+    fallbacks = np.full((*action.shape, NUM_ACTIONS - 1), -1, np.int8)
 
-    if args.shield_share:  # as in ReCAT (Suzuki and Okumura), what the shield tried counts as one action
-        shielded = (rng.random((len(action), 1)) < args.shield_share) & ~taught
+    if args.shield_share:  # as in ReCAT (Suzuki and Okumura), PPO's action is the whole sequence that the shield tried
+        shielded = has_shield[:, None] & ~taught
         scores = log_probs + rng.gumbel(size=log_probs.shape)  # whose order is a sample without replacement
-        np.put_along_axis(scores, action[..., None], np.inf, axis=-1)
-        ranking = np.argsort(-scores, axis=-1)
-        safe_action, tries = shield_and_tries(worlds, np.take_along_axis(frame, ranking, axis=-1))
+        np.put_along_axis(scores, action[..., None], np.inf, axis=-1)  # the sampled action ranks first
+        ranking = np.argsort(-scores, axis=-1)  # [B, N, A]
+        world_ranking = np.take_along_axis(frame, ranking, axis=-1)
+        safe_action, tries = shield_and_tries(worlds, world_ranking)  # [B, N] each
         world_action = np.where(shielded, safe_action, world_action)
         was_tried = shielded[..., None] & (np.arange(1, NUM_ACTIONS) < tries[..., None])
-        fallbacks = np.where(was_tried, ranking[..., 1:], -1)
+        fallbacks[was_tried] = ranking[..., 1:][was_tried]
         log_prob += fallback_log_prob(*map(torch.from_numpy, (action, fallbacks, log_probs))).numpy()
     return Moves(world_action=world_action, action=action, fallbacks=fallbacks, taught=taught, log_prob=log_prob)
 
@@ -892,18 +897,20 @@ def rollout(
     env: Episodes,
     held_level: np.ndarray,  # [B, N]
     rng: np.random.Generator,
-    imitating: bool = False,
+    imitating: bool = False,  # the teacher steers all worlds
+    first_world: int = 0,  # the number of the task's first world, among all --num-envs
 ) -> TaskResult:
     """Play T steps in each of a task's worlds, and estimate the advantages."""
     worlds = env.worlds
     teacher = Teacher(env, everywhere=imitating, patience=args.repair_after)
+    has_shield = first_world + worlds.ids < args.shield_share * args.num_envs
     transitions = []
     episodes = [np.empty((0, len(STATISTICS)))]
     for _ in range(args.num_steps):
         observation = worlds.observe()
         policy = apply_policy(args, network, worlds, observation, held_level, rng)
         held_level = policy.held_level
-        moves = choose_moves(args, worlds, teacher, observation.frame, policy.action_log_probs, rng)
+        moves = choose_moves(args, worlds, teacher, has_shield, observation.frame, policy.action_log_probs, rng)
 
         outcome, solved, truncated = env.step(moves.world_action, policy.svo_probs, rng)
         if args.svo == "none":  # the ablation in which each agent learns from its own reward
@@ -993,8 +1000,8 @@ class RolloutWorker:
             self.env.restart(np.ones(args.envs_per_task, bool), rng)
             held_level = np.zeros((args.envs_per_task, args.num_agents), np.int8)
         imitating = iteration * args.iteration_steps < args.imitation_timesteps
-        with threads(1):  # so that sums round alike in every process
-            return rollout(args, self.network, self.env, held_level, rng, imitating)
+        with threads(1):  # so that floating-point results are the same in every process
+            return rollout(args, self.network, self.env, held_level, rng, imitating, task * args.envs_per_task)
 
 
 def start_workers(args: Args, ray: Any) -> list[Any]:
@@ -1079,11 +1086,14 @@ def accumulate_gradient(
 ) -> dict[str, Tensor]:
     """Leave the minibatch's gradient in the network, and return the loss's terms."""
     # Both normalisations are over the whole minibatch, so that the size of a chunk does not matter.
-    # The SVO advantage's mean and deviation also count the steps whose level was forced or held.
-    std, mean = torch.std_mean(minibatch.advantage, dim=(0, 1), correction=0)  # [2]
+    # The mean and deviation leave out the teacher's steps, but count those whose level was forced or held.
+    on_policy = (~minibatch.taught).to(minibatch.advantage)  # [S, N]
+    weight = on_policy[..., None] / on_policy.sum().clamp(min=1)
+    mean = (weight * minibatch.advantage).sum((0, 1))  # [2]
+    std = (weight * (minibatch.advantage - mean).square()).sum((0, 1)).sqrt()
     advantage = (minibatch.advantage - mean) / (std + 1e-6)
     sampled = minibatch.level_sampled.to(advantage)
-    svo_mask = sampled / sampled.mean().clamp(min=1e-9)
+    svo_mask = on_policy.mean() * sampled / sampled.mean().clamp(min=1e-9)
 
     # Gradient accumulation over chunks bounds the memory, and keeps a CPU's work in its cache.
     network.zero_grad()
@@ -1114,9 +1124,10 @@ def loss_charts(history: Sequence[Mapping[str, Tensor]], batch: Batch) -> dict[s
     charts = {}
     for name in history[0]:
         charts[name] = torch.stack([terms[name] for terms in history]).mean()
-    charts["ratio_error"] = history[0]["ratio_error"]  # before the first step, acting and learning must agree
+    charts["ratio_error"] = history[0]["ratio_error"]  # before any step the ratio should be 1, so this is near 0
     returns = batch.advantage + batch.value
-    charts["explained_variance"] = 1 - batch.advantage.var() / (returns.var() + 1e-8)
+    unexplained = batch.advantage.var((0, 1)) / (returns.var((0, 1)) + 1e-8)  # [2] for each value head
+    charts["explained_variance"] = 1 - unexplained.mean()
     return {f"losses/{name}": value for name, value in to_floats(charts).items()}
 
 

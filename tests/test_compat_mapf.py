@@ -40,6 +40,7 @@ def two_iterations(script):
                 script.restore(network, optimizer, state)
             rollouts, tasks = zip(*collect(script.snapshot(network, optimizer, []), tasks, iteration), strict=True)
             losses = script.update(args, network, optimizer, rollouts, iteration, lambda _: None)
+            del losses["losses/explained_variance"]  # which the released script got wrong, by pooling the two heads
             metrics.append(losses | script.rollout_metrics(rollouts))
             state = script.snapshot(network, optimizer, tasks)
     return state, metrics

@@ -209,6 +209,13 @@ def test_each_world_keeps_its_held_levels_when_others_are_solved_and_leave_the_b
     assert levels[1][0] != levels[2][0] != levels[3][0]
 
 
+def test_a_critic_that_knows_only_each_heads_mean_explains_nothing():
+    _, batch = played(smoke())
+    batch = batch._replace(value=torch.tensor([0.0, 9.0]).expand_as(batch.value))
+    charts = mapf.loss_charts([{"ratio_error": torch.zeros(())}], batch)
+    assert charts["losses/explained_variance"] == pytest.approx(0, abs=1e-4)
+
+
 def test_draws_follow_the_probabilities():
     probabilities = np.array([0.5, 1e-30, 0.1, 0.15, 0.25])
     drawn = mapf.sample_categorical(np.tile(np.log(probabilities), (40_000, 1)), np.random.default_rng(0))

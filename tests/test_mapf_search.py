@@ -56,7 +56,7 @@ def assert_solves(instance, plan):
 
 def finished(instance, rng, policy=None):
     worlds = Worlds.of([instance], Rules(), rng)
-    floor = search._floor_of(worlds)
+    floor = search.floor_of(worlds)
     searcher = lacam.Lacam(floor, rng, policy and search._ranker_of(policy, worlds, rng))
     while not searcher.advance(1000):
         pass

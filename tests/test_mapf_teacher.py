@@ -81,6 +81,34 @@ def test_taught_steps_give_the_cross_entropy_and_no_other_policy_or_value_loss()
     assert terms["policy_loss"] == terms["svo_loss"] == terms["value_loss"] == 0
 
 
+def test_the_teachers_action_is_labelled_in_the_frame_of_the_view():
+    env = episodes_of(instance(["..", ".."], [[0, 0]], [[1, 0]]))  # the world's action 2 goes down
+    frame, uniform = np.array([[[0, 2, 3, 4, 1]]]), np.full((1, 1, 5), np.log(0.2), np.float32)
+    teacher, rng = Teacher(env, everywhere=True, patience=0), np.random.default_rng(0)
+    moves = mapf.choose_moves(smoke(shield_share=1.0), env.worlds, teacher, np.array([True]), frame, uniform, rng)
+    assert (moves.world_action.item(), moves.action.item(), moves.fallbacks.max()) == (2, 1, -1)
+
+
+def test_the_teachers_advantages_do_not_reach_the_gradient():
+    args, gradients = smoke(), []
+    worker = mapf.RolloutWorker(args)
+    batch = named_arrays.as_tensors(worker.run_task(snapshot(params=worker.network), {}, 0, 0).batch, "cpu")
+    batch.taught[::2], batch.level_sampled[::2] = True, False
+    for _ in range(2):
+        mapf.accumulate_gradient(args, worker.network, batch)
+        gradients.append(torch.cat([x.grad.flatten() for x in worker.network.parameters()]))
+        batch.advantage[::2] += 50
+    assert_allclose(*gradients, atol=1e-6)
+
+
+def test_the_same_worlds_have_the_shield_at_every_step():
+    args = smoke(shield_share=0.5, num_agents=6)
+    worker = mapf.RolloutWorker(args)
+    batches = [worker.run_task(snapshot(params=worker.network), {}, 0, task).batch for task in range(3)]
+    fell_back = [(batch.fallbacks >= 0).reshape(args.num_steps, 2, -1).any((0, 2)) for batch in batches]
+    assert np.concatenate(fell_back).tolist() == [True] * 3 + [False] * 3
+
+
 def test_what_the_shield_tried_is_as_frequent_as_its_likelihood_says():
     """Two agents of a lane, with views that are turned. The likelihood of a step is the product over its agents."""
     count, rng = 20_000, np.random.default_rng(0)
@@ -89,7 +117,7 @@ def test_what_the_shield_tried_is_as_frequent_as_its_likelihood_says():
     log_probs = np.tile(np.log([[0.1, 0.5, 0.2, 0.1, 0.1], [0.3, 0.1, 0.1, 0.4, 0.1]], dtype=np.float32), (count, 1, 1))
     frame = np.tile([[0, 1, 4, 3, 2], [0, 2, 3, 4, 1]], (count, 1, 1))
     absent = Teacher(env, everywhere=False, patience=0)
-    moves = mapf.choose_moves(smoke(shield_share=1.0), env.worlds, absent, frame, log_probs, rng)
+    moves = mapf.choose_moves(smoke(shield_share=1.0), env.worlds, absent, np.ones(count, bool), frame, log_probs, rng)
 
     tried = np.concatenate([moves.action[..., None], moves.fallbacks], -1)
     keys = [each.tobytes() for each in tried]

@@ -7,7 +7,7 @@ from common import machine
 
 __all__ = ["MemoryNeeds", "estimate"]
 
-_OTHER_BYTES_PER_AGENT_STEP = 190
+_OTHER_BYTES_PER_AGENT_STEP = 150
 _BYTES_PER_PROCESS = 2**28
 
 

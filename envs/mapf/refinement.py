@@ -25,6 +25,7 @@ class _Plan(NamedTuple):
     arrivals: np.ndarray  # [N]
     open: np.ndarray  # [T + 1, 5, W] the cells that each action may lead to, arriving at this time
     reached: np.ndarray  # [T + 1, W] by the agent that is being planned
+    waits_late: bool
 
 
 def arrivals_in(plan: np.ndarray) -> np.ndarray:  # [T + 1, N] -> [N]
@@ -33,10 +34,16 @@ def arrivals_in(plan: np.ndarray) -> np.ndarray:  # [T + 1, N] -> [N]
 
 
 class Refinement:
-    """The makespan never passes the first plan's. Agents that arrive after `max_steps` are replanned most."""
+    """The makespan never passes the first plan's. Agents that arrive after `max_steps` are replanned most.
 
-    def __init__(self, floor: Floor, plan: np.ndarray, max_steps: int, rng: np.random.Generator) -> None:
-        self._floor, self._max_steps, self._rng = floor, max_steps, rng
+    An agent with time to spare spends it at the start, out of the others' way, which refines best. With `waits_late`
+    it goes on until something holds it up, so that its moves make sense from a local view.
+    """
+
+    def __init__(
+        self, floor: Floor, plan: np.ndarray, max_steps: int, rng: np.random.Generator, waits_late: bool = False
+    ) -> None:
+        self._floor, self._max_steps, self._rng, self._waits_late = floor, max_steps, rng, waits_late
         self._take(plan)
 
     @staticmethod
@@ -58,7 +65,8 @@ class Refinement:
         spare = self._floor.step[2] // 64 + 2  # empty words at each end of a row, for shifts to read
         free = np.packbits(np.pad(~walls, (0, -len(walls) % 64 + 64 * spare)), bitorder="little").view(np.uint64)
         reached = np.zeros((len(plan), len(free)), np.uint64)
-        self._plan = _Plan(plan.T.copy(), arrivals_in(plan), np.tile(free, (len(plan), NUM_ACTIONS, 1)), reached)
+        open_cells = np.tile(free, (len(plan), NUM_ACTIONS, 1))
+        self._plan = _Plan(plan.T.copy(), arrivals_in(plan), open_cells, reached, self._waits_late)
         _reserve_all(self._floor, self._plan)
 
 
@@ -126,6 +134,8 @@ def _replan(floor: Floor, plan: _Plan, agent: int, latest: int) -> bool:
     for now in range(time, 0, -1):
         cell = path[now]
         path[now - 1] = cell
+        if plan.waits_late and _has(plan.reached[now - 1], cell):
+            continue
         for index in range(4):
             action = (index + turn) % 4 + 1
             before = cell - floor.step[action]

@@ -20,6 +20,7 @@ Status = Literal["solved", "unsolvable", "timeout"]
 # Shares of the time limit, by which each phase ends.
 _FIRST_SHARE = 0.2  # without the policy, which is far quicker and so makes sure of an answer
 _GUIDED_SHARE = 0.5
+_RESTART_SHARE = 0.6  # new searches with other ties, while the plan is longer than --max-steps
 _PATIENCE = 24  # steps without progress, after which an agent ranks its moves by distance
 
 
@@ -52,6 +53,7 @@ class Search(NamedTuple):
         floor = floor_of(worlds)
         plans: list[np.ndarray] = []  # the cheapest so far, if any
         first_seconds = 0.0
+        restart_seconds = _RESTART_SHARE * self.time_limit
 
         def run(lacam: Lacam, share: float) -> bool:
             nonlocal first_seconds
@@ -66,6 +68,8 @@ class Search(NamedTuple):
             is_unsolvable = run(Lacam(floor, rng, _ranker_of(self.policy, worlds, rng)), _GUIDED_SHARE)
         if not (plans or is_unsolvable):
             is_unsolvable = run(plain, 1)
+        while plans and len(plans[0]) > self.max_steps + 1 and time.perf_counter() < began + restart_seconds:
+            run(Lacam(floor, rng), _RESTART_SHARE)
 
         plan = plans[0] if plans else floor.starts[None]
         if plans and Refinement.fits(floor, plan):
@@ -78,8 +82,8 @@ class Search(NamedTuple):
         rows_and_cols = worlds.rows_and_cols(plan[: self.max_steps + 1]).astype(np.int16)
         return SearchResult(status, rows_and_cols, first_seconds if plans else seconds, seconds)
 
-    def _cost(self, plan: np.ndarray) -> tuple[bool, int]:
-        return len(plan) > self.max_steps + 1, int(arrivals_in(plan).sum())
+    def _cost(self, plan: np.ndarray) -> tuple[int, int]:
+        return max(len(plan) - 1 - self.max_steps, 0), int(arrivals_in(plan).sum())
 
 
 def _is_optimal(floor: Floor, plan: np.ndarray) -> bool:

@@ -60,7 +60,7 @@ def _planned_actions(worlds: Worlds, world: int, rng: np.random.Generator) -> np
         return np.zeros((0, num_agents), int)
     plan = lacam.plan()
     if Refinement.fits(floor, plan):
-        refinement = Refinement(floor, plan, len(plan), rng)
+        refinement = Refinement(floor, plan, len(plan), rng, waits_late=True)
         for _ in range(_REFINEMENTS_PER_AGENT):
             refinement.advance(num_agents)
         plan = refinement.plan()
