@@ -19,9 +19,9 @@ docs/world_models.md lists the differences from the original.
         es.ask          sample P controllers
         ranks.map       score them in the game (`episode_returns`) or in M (`dream_returns`), and gather the returns
         es.tell         move the search distribution towards the fitter ones
-        keep_best       every few generations: score the search's mean, and keep it or fall back to the best so far
+        keep_best       every few generations, once `validate_controller` has scored the mean: keep it, or fall back
 
-With --round-generations these steps repeat (iterative training): C collects more episodes, and M trains on, but not V.
+With --round-generations these steps repeat (iterative training): C collects more episodes, M trains on, V stays frozen.
 
 Shapes: B frames or episodes of a batch, T steps, Z latent size, H hidden size of M, K mixture components,
 A action size, P population, N weights of a controller, E episodes per candidate.
@@ -73,7 +73,7 @@ from envs.pixels.catalog import find_game, game_saved_in, require_same_spaces, w
 from envs.pixels.dataset import Dataset, EpisodeFiles, require_disk_space
 from envs.pixels.game_pool import closing_games, reset_games
 from envs.pixels.interface import Game
-from envs.pixels.players import make_collector, play_baseline, side_by_side
+from envs.pixels.players import epsilon_greedy, make_collector, play_baseline, side_by_side
 from envs.pixels.scores import Scores, summarise
 from envs.pixels.spec import GameSpec
 
@@ -103,10 +103,10 @@ ENV_PRESETS: dict[str, dict[str, dict[str, Any]]] = {
     "carracing": {
         "cpu": dict(
             collect_policy="sticky", collect_episodes=1000, collect_steps=400, random_start=True,
-            latent_size=20, vision_epochs=3, kl_tolerance=1.2,
+            vision="vae", vision_width=8, latent_size=20, vision_epochs=3, kl_tolerance=1.2,
             memory_width=128, memory_updates=3000, reward_coef=2.0, components=64, patience=40,
-            generations=140, population=48, episodes_per_candidate=3, episodes_per_task=36, sigma=0.04,
-            eval_every=10, eval_episodes=72,
+            generations=100, population=48, episodes_per_candidate=3, episodes_per_task=36, sigma=0.04,
+            average_decay=0.9, eval_every=10, eval_episodes=72,
         ),
     },
     "doom": {
@@ -133,7 +133,7 @@ ENV_PRESETS: dict[str, dict[str, dict[str, Any]]] = {
             memory_width=128, memory_updates=4000, done_coef=3.0, reward_coef=3.0, normalize_rewards=True,
             dream_end="expected", components=32, round_generations=50, round_episodes=500, round_updates=2000,
             generations=150, population=32, episodes_per_candidate=8, episodes_per_task=64, sigma=0.2,
-            eval_every=10, eval_episodes=128, eval_dreams=512,
+            eval_every=10, eval_episodes=128, eval_dreams=512, select_in_game=True,
         ),
         "smoke": dict(vision="sprite-vae", normalize_rewards=True),
     },
@@ -149,7 +149,7 @@ _VAE_FLAGS = (
     "vision latent_size vision_width vision_epochs vision_batch vision_learning_rate kl_tolerance bright_weight "
     "sample_latent"
 )
-_LOSS_FLAGS = ("bright_weight", "done_coef", "reward_coef")  # which decide, for one, the heads that M has
+_LOSS_FLAGS = ("bright_weight", "done_coef", "reward_coef")  # the last two decide which heads M has
 
 Stage = Literal["all", "collect", "vision", "encode", "memory", "evolve", "test"]
 
@@ -197,9 +197,10 @@ class Args(RunArgs):
     """gradient steps of M in each later round"""
 
     # V, the VAE
-    vision: Literal["vae", "vae-gan", "patch-vae", "sprite-vae", "split-vae", "none"] = "vae"
-    """kind of V: the paper's VAE, a VAE-GAN, a cheaper VAE on patches, one that also keeps small things,
-    or one that codes bright things apart. A vector observation always has none: it is standardised, and is z"""
+    vision: Literal["vae", "vae-gan", "patch-vae", "sprite-vae", "split-vae", "column-vae", "none"] = "vae"
+    """kind of V. vae: the paper's; vae-gan: a VAE-GAN; patch-vae: cheaper, on patches; sprite-vae: keeps small objects;
+    split-vae: codes bright pixels separately; column-vae: counts them by column;
+    none: always used for a vector observation, which is standardised and used as z"""
     latent_size: Annotated[int, Range(1, 4096)] = 32
     """size of the latent vector z"""
     vision_width: Annotated[int, Range(1, 4096)] = 32
@@ -267,7 +268,7 @@ class Args(RunArgs):
     dream_steps: int | None = None
     """frames after which a training dream is truncated; by default --max-steps"""
     dream_end: Literal["threshold", "sample", "expected"] = "threshold"
-    """how a dream ends. threshold: when the done logit is positive, at a probability of 1 / (1 + --done-weight);
+    """how a dream ends. threshold: once the predicted probability of ending exceeds 1 / (1 + --done-weight);
     sample: at random, with the predicted probability;
     expected: it goes on, with its rewards weighted by the probability of being alive"""
     load_model: Path | None = None
@@ -285,7 +286,10 @@ class Args(RunArgs):
     fitness: Literal["mean", "min"] = "mean"
     """statistic of a candidate's returns that is its fitness"""
     episode_seeds: Literal["own", "paired", "shared"] = "paired"
-    """which candidates play the same episodes: none, candidates i and i + P/2, or the whole generation"""
+    """common random numbers. own: each candidate has its own episodes; paired: candidates i and i + P/2 share them;
+    shared: the whole generation does"""
+    epsilon: Annotated[float, Range(0, 1)] = 0.0
+    """probability of a random action while a candidate is scored in the game, so that it may find a sparse reward"""
     antithetic: bool = True
     """use antithetic (mirrored) noise in oes, as pepg and ses always do"""
     sigma: Annotated[float, Range(1e-6, 100)] = 0.1
@@ -297,7 +301,10 @@ class Args(RunArgs):
     learning_rate: Annotated[float, Range(0, 1e4)] = 0.01
     """learning rate of the Adam optimiser in pepg and oes"""
     weight_decay: Annotated[float | None, Range(0, 1e4)] = None
-    """penalty on a candidate's mean squared weight; by default 0.01 for cma and 0.005 for the others"""
+    """penalty on a candidate's mean squared weight, subtracted from its fitness (cma, ga) or its centred rank (others);
+    by default 0.01 for cma and 0.005 for the others"""
+    average_decay: Annotated[float, Range(0, 0.999)] = 0.0
+    """decay per generation of a moving average of the search's mean, which is evaluated and saved in its place"""
     cap_time: bool = False
     """truncate training episodes at twice the last generation's mean length"""
     patience: Annotated[int, Range(0, 10**7)] = 0
@@ -321,9 +328,9 @@ class Args(RunArgs):
     num_workers: Annotated[int | None, Range(1, 4096)] = None
     """MPI ranks to start, by default one per core; 1 needs no MPI. Under your own mpiexec, its ranks are used"""
     episodes_per_task: Annotated[int, Range(1, 256)] = 16
-    """episodes that a rank plays as one batch; unlike the number of workers, this changes the rounding"""
+    """episodes that a rank plays as one batch; unlike --num-workers, this changes floating-point results"""
     collect_per_task: Annotated[int | None, Range(1, 256)] = 1
-    """the same while collecting; None for --episodes-per-task"""
+    """episodes that a rank plays as one batch while collecting; None for --episodes-per-task"""
     dreams_per_task: Annotated[int, Range(1, 10**5)] = 16
     """dreams that a rank plays as one batch; with few ranks, hundreds are faster"""
     num_threads: Annotated[int | None, Range(1, 4096)] = None
@@ -337,8 +344,9 @@ class Args(RunArgs):
     env_presets: ClassVar = ENV_PRESETS
     may_change: ClassVar = (*RunArgs.may_change, "generations", "test_episodes", "num_threads")
     per_launch: ClassVar = (*RunArgs.per_launch, "stage", "num_workers", "encode_on_device")
-    if_not_saved: ClassVar = dict(  # what runs older than a flag had
+    if_not_saved: ClassVar = dict(  # values for flags that an older checkpoint lacks
         env_kwargs=None, render_frames=False, layer_norm=False, normalize_rewards=False, collect_per_task=None,
+        average_decay=0.0,
     )  # fmt: skip
     inherited: ClassVar = {
         "load_vision": Inherited(_VISION_FLAGS, defaults=("bright_weight",), environment=("env_kwargs",)),
@@ -365,8 +373,8 @@ class Args(RunArgs):
             require(self.game.has_buttons, f"{self.env_id} has no buttons: give --no-buttons")
         if self.vision in ("vae-gan", "sprite-vae"):
             require(not self.bright_weight, f"--vision {self.vision} needs --bright-weight 0")
-        if self.vision == "split-vae":
-            require(self.latent_size > 3, "--vision split-vae needs a --latent-size above 3")
+        if self.vision in ("split-vae", "column-vae"):
+            require(self.latent_size > 3, f"--vision {self.vision} needs a --latent-size above 3")
         self._check_population()
         if self.train_in == "dream":
             self._check_dream()
@@ -407,7 +415,7 @@ class Args(RunArgs):
             Needs("--done-coef", self.done_coef, "done_weight dream_end"),
             Needs("--reward-coef", self.reward_coef, "normalize_rewards"),
             Needs("--train-in dream", self.train_in == "dream", dream_flags),
-            Needs("--train-in game", self.train_in == "game", "patience"),
+            Needs("--train-in game", self.train_in == "game", "patience epsilon"),
             Needs("another --optimizer than cma", self.optimizer != "cma", "sigma_decay sigma_limit"),
             Needs("--optimizer pepg, ses or oes", self.optimizer in ("pepg", "ses", "oes"), "fall_back"),
             Needs("--optimizer pepg or oes", self.optimizer in ("pepg", "oes"), "learning_rate"),
@@ -491,6 +499,7 @@ def fit_to_game(args: Args) -> Args:
         require(args.vision != "none", f"{args.env_id} shows frames, which need a V: choose another --vision")
         Range(0, args.input_size).check("components", args.components)
         return args
+    # V's flags have no effect here. Once --vision is none, as after the line below, that is not said again.
     note_idle_flags([Needs("frames", args.vision == "none", _VAE_FLAGS)])
     args = replace(args, vision="none", latent_size=size, vision_epochs=1, sample_latent=False)
     if args.components > args.input_size:
@@ -672,14 +681,15 @@ class SpriteVae(PatchVae):
     def split(self, images: Tensor) -> tuple[Tensor, Tensor]:
         """The foreground, and its sketch at 16 x 16, in which small things are amplified."""
         foreground = (images - self.background) / self.contrast
-        coarse = functional.avg_pool2d(foreground, 4)
-        nearby = 25 * local_mean(coarse.abs().mean(1, keepdim=True), 5)
-        sketch = local_mean(local_mean(20 * coarse / (nearby + 0.1).sqrt(), 3), 5)
+        coarse = functional.avg_pool2d(foreground, 4)  # [B, 3, 16, 16]
+        nearby = 25 * local_mean(coarse.abs().mean(1, keepdim=True), 5)  # [B, 1, 16, 16] sum over a 5 x 5 window
+        normalised = 20 * coarse / (nearby + 0.1).sqrt()  # local contrast normalisation
+        sketch = local_mean(local_mean(normalised, 3), 5)  # two box blurs
         return foreground, sketch.flatten(1)
 
     def posterior(self, foreground: Tensor, sketch: Tensor) -> tuple[Tensor, Tensor]:
         mu, logvar = self.encoder(4 * foreground).chunk(2, -1)
-        return mu + self.sketch_encoder(sketch), logvar - 4  # which starts with little noise
+        return mu + self.sketch_encoder(sketch), logvar - 4  # the offset makes the initial posterior narrow
 
     def encode(self, images: Tensor) -> tuple[Tensor, Tensor]:
         return self.posterior(*self.split(images))
@@ -796,6 +806,27 @@ class SplitVae(Vae):
         kl = kl_from_prior(mu, logvar)
         loss = self.room_weight * room_loss + self.args.bright_weight * glow_loss + self.kl_loss(kl)
         return {"vision": loss, "room": room_loss, "glow": glow_loss, "kl": kl.mean()}
+
+
+class ColumnVae(SplitVae):
+    """Not in the paper. The glow's code is fixed: each dimension is the glow in one column of the frame.
+
+    M samples each dimension on its own. That can put a new fireball in one column, but smears it in a learned code.
+    """
+
+    glow_noise = 0.15  # the standard deviation of the posterior
+
+    @torch.no_grad()
+    def build(self, width: int, latent: int) -> tuple[nn.Module, nn.Module]:
+        encoder, decoder = super().build(width, latent)
+        _, glow_encoder = encoder.children()
+        rows, columns = self.glow_shape
+        share_of_column = functional.adaptive_avg_pool1d(torch.eye(columns), latent - self.room_size).T
+        weight, bias = glow_encoder.requires_grad_(False).parameters()
+        weight.copy_(share_of_column.repeat(1, rows))
+        bias.zero_()
+        self.glow_logvar.requires_grad_(False).fill_(2 * math.log(self.glow_noise))
+        return encoder, decoder
 
 
 def with_norm(*layers: nn.Conv2d | nn.ConvTranspose2d | nn.Linear) -> list[nn.Module]:
@@ -935,6 +966,7 @@ VAE_KINDS = {
     "patch-vae": PatchVae,
     "sprite-vae": SpriteVae,
     "split-vae": SplitVae,
+    "column-vae": ColumnVae,
     "none": Standardiser,
 }
 
@@ -1089,7 +1121,7 @@ def mixture_nll(prediction: Prediction, z: Tensor) -> Tensor:  # [..., Z]
 
 
 def mdn_rnn_losses(memory: MdnRnn, batch: Sequences, steps: float) -> dict[str, Tensor]:
-    """M's whole loss under "memory", and its parts: "latent" (the likelihood of the next z), "done" and "reward".
+    """M's whole loss under "memory", and its parts: "latent" (NLL of the next z, per dimension), "done" and "reward".
 
     Each is summed over the batch's valid steps, and divided by `steps`: their number in an average minibatch.
     """
@@ -1385,11 +1417,15 @@ def make_player(vision_device: str, args: Args) -> Agent:
     return agent
 
 
-def episode_returns(agent: Agent, seeds: np.ndarray, weights: Tensor, **options: Any) -> Tensors:
+def episode_returns(agent: Agent, seeds: np.ndarray, weights: Tensor, epsilon: float = 0, **options: Any) -> Tensors:
     """Score controllers in the real game."""
     games, frames = start_episodes(agent.args, seeds, **options)
+    overrides = []
+    if epsilon:
+        for game, seed in zip(games, seeds, strict=True):
+            overrides.append(epsilon_greedy(epsilon, game, make_rng(seed, "epsilon")))
     returns = np.zeros(len(seeds))
-    for transition in rollout(agent, weights, games, frames, seeds):
+    for transition in rollout(agent, weights, games, frames, seeds, overrides):
         returns[transition.live] += transition.reward
     return {"return": returns, "length": episode_lengths(games)}
 
@@ -1482,8 +1518,14 @@ class Strategy(ABC):
     def __init__(self, args: Args, size: int) -> None:
         self.args = args
         self.generation = np.array(0)
-        self.mean = np.zeros(size)  # [N] the controller that is evaluated and saved
+        self.mean = np.zeros(size)  # [N] of the search distribution
+        self.average = np.zeros(size)  # [N] of the recent means
         self.sigma = np.array(args.sigma)
+
+    @property
+    def solution(self) -> np.ndarray:  # [N]
+        """The controller that is evaluated and saved. Noisy fitness shakes the mean, and Polyak averaging calms it."""
+        return self.average if self.args.average_decay and self.generation else self.mean
 
     def ask(self) -> np.ndarray:  # [P, N]
         return self.sample(make_rng(self.args.seed, "candidates", int(self.generation)))
@@ -1496,6 +1538,8 @@ class Strategy(ABC):
         fitness = np.where(np.isfinite(fitness), fitness, -np.inf)
         self.update(candidates, fitness, penalty)
         self.generation = self.generation + 1
+        decay = min(self.args.average_decay, 1 - 1 / self.generation)  # a plain average at first
+        self.average = decay * self.average + (1 - decay) * self.mean
 
     @abstractmethod
     def sample(self, rng: np.random.Generator) -> np.ndarray:
@@ -1636,8 +1680,10 @@ class Pepg(OpenEs):
 
         pair_advantage = (plus + minus) / 2 - utility.mean()  # [P / 2]
         sigma_score = (epsilon**2 - self.sigma**2) / self.sigma  # [P / 2, N]
-        change = 0.2 / population * pair_advantage @ sigma_score
-        self.sigma = self.sigma + change.clip(-0.2 * self.sigma, 0.2 * self.sigma)
+        sigma_learning_rate = 0.2
+        max_change = 0.2 * self.sigma  # per generation
+        change = sigma_learning_rate / population * pair_advantage @ sigma_score  # [N]
+        self.sigma = self.sigma + change.clip(-max_change, max_change)
         self.decay_sigma()
 
 
@@ -1717,7 +1763,7 @@ def make_train_state(args: Args, run: StagedRun, ranks: RankPool, agent: Agent) 
     state = TrainState(
         agent=agent,
         dataset=Dataset(run, args, collect=collect_missing, encode=encode_missing, vae_digest=vae_digest),
-        vae_optimizer=torch.optim.Adam([{"params": agent.vision.parameters()}], fused=True),  # which may be none
+        vae_optimizer=torch.optim.Adam([{"params": agent.vision.parameters()}], fused=True),  # V may have no weights
         mdn_rnn_optimizer=torch.optim.Adam(agent.memory.parameters(), fused=True),
         es=make_strategy(args, len(agent.controller.weights)),
         step_cap=args.step_limit,
@@ -1776,13 +1822,13 @@ def collect_rollouts(args: Args, run: StagedRun, ranks: RankPool, state: TrainSt
 
 
 def collect_on_ranks(args: Args, ranks: RankPool, state: TrainState, numbers: Sequence[int]) -> Tensors:
-    """--collect-policy plays the first round's episodes, and the mean of the search those of later rounds."""
+    """--collect-policy plays the first round's episodes, and the search's solution those of later rounds."""
     policy = args.collect_policy if numbers[0] < args.collect_episodes else "controller"
     return ranks.map(
         record_episodes,
         numbers,
         args.collect_per_task or args.episodes_per_task,
-        candidates=state.es.mean[None],
+        candidates=state.es.solution[None],
         policy=policy,
         folder=state.dataset.folder,
     )
@@ -1859,7 +1905,7 @@ def validate_vae(args: Args, run: StagedRun, state: TrainState) -> dict[str, flo
 
 
 def motion_errors(vae: Vae, images: Tensor, next_images: Tensor) -> Tensor:  # [2]
-    """The squared error of the change between two reconstructions, and that of no change. Small things count fully."""
+    """Squared error of the reconstructed frame difference, and of predicting none; weighted by `shared_locally`."""
     decoded, next_decoded = (vae.decode(vae.encode(each)[0]) for each in (images, next_images))
     change = next_images - images
     weight = shared_locally(change.abs().mean(1, keepdim=True))
@@ -1999,11 +2045,11 @@ def validate_mdn_rnn(args: Args, state: TrainState) -> dict[str, float]:
     shuffled_losses = mdn_rnn_losses(memory, batch._replace(action=shuffled), steps)
     losses["latent_shuffled_actions"] = shuffled_losses["latent"]
 
-    # A Gaussian around the present z.
+    # The persistence baseline ("standing still"): z[t+1] ~ N(z[t], variance).
     change = batch.z[1:] - batch.z[:-1]
     has_next_z = valid & ~batch.terminated.bool()
     variance = change[has_next_z].square().sum(0) / has_next_z.sum().clamp(min=1) + 1e-12
-    standing_still = 0.5 * (2 * math.pi * math.e * variance).log()  # [Z]
+    standing_still = 0.5 * (2 * math.pi * math.e * variance).log()  # [Z] its mean NLL, which is the Gaussian's entropy
     losses["latent_standing_still"] = standing_still.mean()
 
     # Nothing beats that on a dimension that never changes, such as a goal. So only the others count.
@@ -2014,6 +2060,11 @@ def validate_mdn_rnn(args: Args, state: TrainState) -> dict[str, float]:
 
 
 # ------------------------------------------------------------------------------------------------------- evolve C
+
+_FLAT_FITNESS = (
+    "All candidates still score the same, so the search has nothing to follow. "
+    "If the reward is sparse, start again with --load-memory, --train-in game and --epsilon 0.25."
+)
 
 
 @torch.no_grad()
@@ -2051,7 +2102,10 @@ def finish_generation(
     metrics = {"charts/generation": generation + 1, "charts/sigma": float(state.es.sigma.mean())}
     metrics |= describe("charts/episodic_return", results["return"])
     metrics |= describe("charts/episodic_length", lengths)
-    metrics |= describe("charts/fitness", fitness_of(args, results["return"]))
+    fitness = fitness_of(args, results["return"])
+    metrics |= describe("charts/fitness", fitness)
+    if generation == 4 and np.ptp(fitness) == 0:
+        run.say(_FLAT_FITNESS)
     is_first_or_last = generation in (0, args.generations - 1)
     if is_first_or_last or (generation + 1) % args.eval_every == 0:
         metrics |= validate_controller(args, ranks, state)
@@ -2059,16 +2113,16 @@ def finish_generation(
 
 
 def validate_controller(args: Args, ranks: RankPool, state: TrainState) -> dict[str, float]:
-    """Score the mean of the search. A dream score far above the game's means that C exploits M's errors."""
-    mean = state.es.mean[None]  # [1, N]
+    """Score the search's solution. A dream score far above the game's means that C exploits M's errors."""
+    solution = state.es.solution[None]  # [1, N]
     seeds = episode_seeds(args.seed, "validate", args.eval_episodes)
-    results = ranks.map(episode_returns, seeds, args.episodes_per_task, mean, max_steps=args.step_limit)
+    results = ranks.map(episode_returns, seeds, args.episodes_per_task, solution, max_steps=args.step_limit)
     metrics = describe("eval/game_return", results["return"])
     score = metrics.get("eval/game_return", -math.inf)
 
     if args.train_in == "dream":
         seeds = episode_seeds(args.seed, "validate", args.eval_dreams)
-        results = ranks.map(dream_returns, seeds, args.dreams_per_task, mean, max_steps=args.step_limit)
+        results = ranks.map(dream_returns, seeds, args.dreams_per_task, solution, max_steps=args.step_limit)
         metrics |= describe("eval/dream_return", results["return"])
         if not args.select_in_game:
             score = metrics.get("eval/dream_return", -math.inf)
@@ -2078,7 +2132,7 @@ def validate_controller(args: Args, ranks: RankPool, state: TrainState) -> dict[
 
 
 def keep_best(args: Args, state: TrainState, score: float) -> None:
-    """Keep the mean of the search if its score is a record. Otherwise apply --fall-back."""
+    """Keep the search's solution if its score is a record. Otherwise apply --fall-back."""
     agent = state.agent
     best = state.best_agent
     record = state.best_score
@@ -2087,7 +2141,7 @@ def keep_best(args: Args, state: TrainState, score: float) -> None:
         record = -math.inf  # it was set in the dream of an earlier M
 
     if score > record:
-        agent.controller.weights.copy_(torch.from_numpy(state.es.mean))
+        agent.controller.weights.copy_(torch.from_numpy(state.es.solution))
         mark_finished(agent, "controller")
         state.best_agent = copy.deepcopy(agent).cpu()
         state.best_score = score
@@ -2144,7 +2198,7 @@ def make_agent(args: Args) -> Agent:
 
 
 def parallel_jobs(args: Args) -> dict[str, tuple[int, int, str]]:
-    """For each job of the ranks: its episodes at a time, those of a task, and how to make more tasks."""
+    """For notes on idle ranks: each job's (episodes per `map`, episodes per task, advice for getting more tasks)."""
     collect_task = args.collect_per_task or args.episodes_per_task
     episodes = args.population * args.episodes_per_candidate
     in_game = (episodes, args.episodes_per_task, "lower --episodes-per-task")
@@ -2222,8 +2276,8 @@ def train(args: Args) -> dict[str, Any]:
                     max_steps = min(state.step_cap, args.dream_steps or state.step_cap)
                     results = ranks.map(dream_returns, seeds, args.dreams_per_task, candidates, max_steps=max_steps)
                 else:
-                    limits = {"max_steps": state.step_cap, "patience": args.patience}
-                    results = ranks.map(episode_returns, seeds, args.episodes_per_task, candidates, **limits)
+                    options = {"max_steps": state.step_cap, "patience": args.patience, "epsilon": args.epsilon}
+                    results = ranks.map(episode_returns, seeds, args.episodes_per_task, candidates, **options)
                 state.es.tell(candidates, fitness_of(args, results["return"]))
                 finish_generation(args, run, ranks, state, generation, results)  # may evaluate, and `keep_best`
 
@@ -2253,7 +2307,7 @@ def final_test(args: Args, run: StagedRun, ranks: RankPool, agent: Agent) -> dic
     if scores.result.get("episodes") != args.test_episodes:
         seeds = episode_seeds(args.seed, "test", args.test_episodes)
         task_size = args.episodes_per_task
-        kept = min(len(scores.returns), len(seeds)) // task_size * task_size  # whole tasks, which round alike
+        kept = min(len(scores.returns), len(seeds)) // task_size * task_size  # whole tasks: the same batches
         returns = scores.returns[:kept]
         run.begin_stage("test", len(seeds) - kept)
         ranks.on_progress = lambda _: run.tick(len(returns) - kept)
@@ -2263,7 +2317,7 @@ def final_test(args: Args, run: StagedRun, ranks: RankPool, agent: Agent) -> dic
             returns += policy_returns(ranks, agent, "trained", chunk)["return"].tolist()
             scores.save(returns)
         random_returns = policy_returns(ranks, agent, "random", seeds)["return"]
-        if not args.game.num_values:  # any other game may be unable to render on this machine
+        if not args.game.num_values:  # it has frames; a game with vector observations may be unable to render here
             record_video(run.directory / "test.gif", agent, "trained", int(seeds[0]), reference=True)
         scores.save(returns, summarise(np.array(returns)) | {"random_score": float(random_returns.mean())})
 

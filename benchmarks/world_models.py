@@ -2,6 +2,7 @@
 
 python benchmarks/world_models.py dream-speed
 python benchmarks/world_models.py ranks
+python benchmarks/world_models.py traffic
 python benchmarks/world_models.py cpu-preset --env-id carracing --run-dir runs/car
 python benchmarks/world_models.py optimizers --run-dir runs/tables
 python benchmarks/world_models.py vision --run-dir runs/tables
@@ -28,7 +29,9 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 import es_world_models_mpi as wm
 from common import machine
 from common.metrics import read_metrics
+from common.mpi_job import _pack
 from common.torch_tools.devices import threads
+from common.torch_tools.rank_pool import RankPool
 
 _CAR = Path(wm.__file__).with_name("pretrained") / "world_models_carracing.safetensors"
 _LIKE_CAR: dict[str, Any] = dict(preset="cpu", vision="vae", vision_width=8)
@@ -67,6 +70,35 @@ def ranks(generations: int = 16) -> dict[str, Any]:
         results[f"{workers} rank(s)"] = rows[-2]["seconds"] - rows[0]["seconds"]
         curves.append([row["charts/episodic_return"] for row in rows])
     return results | {"speed_up": results["1 rank(s)"] / results["2 rank(s)"], "same_returns": curves[0] == curves[1]}
+
+
+class _CountingRanks:
+    """Ranks that do no work. As in common/mpi_job.py, all get the same message, and task i goes to rank i mod size."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.counts: dict[str, float] = {}
+
+    def map(self, request: Any, tensors: Any, count: int, tick: Any) -> list[dict[str, np.ndarray]]:
+        self.counts = {
+            "megabytes_sent": len(_pack(request, tensors)) * (min(self.size, count) - 1) / 1e6,
+            "tasks": count,
+            "busiest_over_mean": np.bincount(np.arange(count) % self.size).max() * self.size / count,
+        }
+        return [{"return": np.zeros(len(tensors["episodes"]))}]
+
+
+def traffic(size: int = 64) -> dict[str, Any]:
+    """What rank 0 sends in a generation of the paper preset, and how evenly the tasks fall."""
+    results = {}
+    for env_id in ("carracing", "doom"):
+        args = wm.Args(env_id=env_id)
+        counting: Any = _CountingRanks(size)
+        candidates = np.zeros((args.population, len(wm.Controller(args).weights)))
+        _, task_size, _ = wm.parallel_jobs(args)["evolve"]
+        RankPool(counting).map(wm.episode_returns, wm.generation_seeds(args, 0), task_size, candidates)
+        results[env_id] = counting.counts
+    return results
 
 
 def cpu_preset(run_dir: Path, env_id: str = "carracing") -> dict[str, Any]:
@@ -127,6 +159,6 @@ def vision(run_dir: Path, seeds: int = 1) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    every = dream_speed, ranks, cpu_preset, optimizers, memory, vision
+    every = dream_speed, ranks, traffic, cpu_preset, optimizers, memory, vision
     benchmarks: dict[str, Any] = {each.__name__.replace("_", "-"): each for each in every}
     print(json.dumps(tyro.extras.subcommand_cli_from_dict(benchmarks), indent=2))

@@ -32,7 +32,7 @@ RUNS = [
     (META, "--env-id meta_envs:Parity --two-hot"),
     (META, '--env-id meta_envs:Parity --env-kwargs {"binary":true}'),
     (MAPF, "--network small"),
-    (MAPF, "--network paper"),
+    (MAPF, "--network paper --shield-share 0.5 --imitation-timesteps 48"),
     (PCT, "--optimizer acktr --ent-coef 0.01"),
     (PCT, "--optimizer a2c --setting 3"),
     (WORLD, "--vision vae --encode-on-device"),
@@ -40,6 +40,7 @@ RUNS = [
     (WORLD, "--vision patch-vae --layer-norm --memory-dropout 0.1"),
     (WORLD, "--vision sprite-vae --encode-on-device --train-in dream --done-coef 1 --reward-coef 1"),
     (WORLD, "--vision split-vae --encode-on-device --dream-starts anywhere"),
+    (WORLD, "--vision column-vae --average-decay 0.5"),
     (WORLD, "--env-id CartPole-v1 --encode-on-device"),
     (WORLD, "--env-id meta_envs:short_pendulum"),
 ]

@@ -155,6 +155,39 @@ def limited(**kwargs):
     return gymnasium.wrappers.TimeLimit(Worn(**kwargs), 2)
 
 
+class Lever(gymnasium.Env):
+    """Pays 1 for each pull, at each of 400 steps."""
+
+    action_space = observation_space = spaces.Discrete(2)
+
+    def __init__(self, pay=1):
+        self.pay = pay
+
+    def reset(self, *, seed=None, options=None):
+        self.time = 0
+        return 0, {}
+
+    def step(self, action):
+        self.time += 1
+        return self.time % 2, self.pay * action, self.time == 400, False, {}
+
+
+@pytest.mark.parametrize("epsilon", [0, 0.25, 1])
+def test_epsilon_is_the_share_of_random_actions(epsilon):
+    agent = wm.Agent(wm.fit_to_game(wm.Args(env_id=f"{__name__}:Lever"))).requires_grad_(False)
+    never_pulls = torch.zeros(4, len(agent.controller.weights))
+    returns = wm.episode_returns(agent, np.array([0, 0, 1, 2]), never_pulls, epsilon)["return"]
+    assert returns[0] == returns[1]
+    assert returns[1:].mean() == pytest.approx(400 * epsilon / 2, rel=0.2)
+
+
+@pytest.mark.parametrize("pay", [0, 1])
+def test_a_search_with_nothing_to_follow_says_so(tmp_path, capsys, pay):
+    flags = dict(generations=5, sigma=3, population=8, max_steps=4, test_episodes=0)
+    train(tmp_path, env_id=f"{__name__}:Lever", env_kwargs={"pay": pay}, **flags)
+    assert ("nothing to follow" in capsys.readouterr().err) == (not pay)
+
+
 def test_each_episode_has_a_new_environment_that_renders_only_for_a_picture():
     spec = GymSpec(EnvName(f"{__name__}:limited"), render_frames=False)
     with spec.make(action_repeat=9) as game:
@@ -325,7 +358,7 @@ class CountingRanks:
 def test_the_paper_preset_keeps_64_ranks_equally_busy(env_id):
     args, ranks = wm.Args(env_id=env_id), CountingRanks()
     dataset = SimpleNamespace(folder="", ensure_frames=lambda numbers: None)
-    state = SimpleNamespace(dataset=dataset, es=SimpleNamespace(mean=np.zeros(1)))
+    state = SimpleNamespace(dataset=dataset, es=SimpleNamespace(solution=np.zeros(1)))
     for job in (wm.collect_on_ranks, wm.encode_on_ranks):
         job(args, RankPool(ranks), state, wm.make_schedules(args)[0].collect[0])
         assert ranks.busiest == 1

@@ -52,6 +52,23 @@ def test_sampling_and_updating_get_as_far_as_estool(optimizer):
     assert -sphere(evolve(optimizer, sphere, 300, **flags).mean) < 3 * max(theirs)
 
 
+@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+def test_the_solution_is_a_moving_average_that_leaves_the_search_alone(optimizer):
+    plain = evolve(optimizer, sphere, 0)
+    averaged = evolve(optimizer, sphere, 0, average_decay=0.75)
+    means = []
+    for _ in range(6):
+        means.append(evolve(optimizer, sphere, 1, start=plain).solution)
+        assert_array_equal(evolve(optimizer, sphere, 1, start=averaged).mean, means[-1])
+    assert_allclose(averaged.solution, 0.75**2 * np.mean(means[:4], 0) + 0.75 * 0.25 * means[4] + 0.25 * means[5])
+
+
+def test_averaging_comes_closer_to_the_optimum_of_a_noisy_fitness():
+    rng = np.random.default_rng(0)
+    strategy = evolve("ses", lambda x: sphere(x) + rng.normal(size=len(x)), 120, average_decay=0.95, sigma=0.3)
+    assert -sphere(strategy.solution) < -0.8 * sphere(strategy.mean)
+
+
 @given(st.lists(st.integers(-3, 3) | st.just(-np.inf), min_size=2, max_size=12))
 def test_centred_ranks_are_average_ranks(values):
     assert_allclose(wm.centred_ranks(np.array(values)), (rankdata(values) - 1) / (len(values) - 1) - 0.5)

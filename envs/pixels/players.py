@@ -7,7 +7,7 @@ import numpy as np
 from envs.pixels.baselines import make_baseline
 from envs.pixels.interface import Game
 
-__all__ = ["SCRIPTED", "make_collector", "play_baseline", "side_by_side"]
+__all__ = ["SCRIPTED", "epsilon_greedy", "make_collector", "play_baseline", "side_by_side"]
 
 SCRIPTED = {"carracing": "centre-line", "doom": "blind-sweep"}
 _SPAN_FRAMES = 16
@@ -41,6 +41,12 @@ def make_collector(
         return sticky() if noisy else planned
 
     return act
+
+
+def epsilon_greedy(epsilon: float, game: Game, rng: np.random.Generator) -> Callable[[np.ndarray], np.ndarray]:
+    """Turns a controller's action into a random one, with probability `epsilon`."""
+    random_action = make_baseline("random", game, rng)
+    return lambda own: random_action() if rng.random() < epsilon else own
 
 
 def side_by_side(*pictures: np.ndarray) -> np.ndarray:
