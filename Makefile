@@ -43,7 +43,7 @@ benchmark: .venv/requirements-dev.$(INSTALLED)
 	set -e; for each in paper-network ray-workers; do $(BENCH)/mapf.py $$each; done
 	set -e; for each in $(if $(DATA),simulator many-agents); do $(BENCH)/mapf.py $$each --data "$(DATA)"; done
 	set -e; for each in car-speed doom-speed; do $(BENCH)/pixel_games.py $$each; done
-	set -e; for each in dream-speed ranks; do $(BENCH)/world_models.py $$each; done
+	set -e; for each in dream-speed ranks traffic; do $(BENCH)/world_models.py $$each; done
 	set -e; for each in "speed --setting 1" "speed --setting 2" simulator decision large-file; do $(BENCH)/pct.py $$each; done
 	set -e; for each in sequences cut-bins large-file; do $(BENCH)/packing.py $$each; done
 

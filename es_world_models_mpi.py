@@ -197,10 +197,9 @@ class Args(RunArgs):
     """gradient steps of M in each later round"""
 
     # V, the VAE
-    vision: Literal["vae", "vae-gan", "patch-vae", "sprite-vae", "split-vae", "column-vae", "none"] = "vae"
+    vision: Literal["vae", "vae-gan", "patch-vae", "sprite-vae", "split-vae", "none"] = "vae"
     """kind of V. vae: the paper's; vae-gan: a VAE-GAN; patch-vae: cheaper, on patches; sprite-vae: keeps small objects;
-    split-vae: codes bright pixels separately; column-vae: counts them by column;
-    none: always used for a vector observation, which is standardised and used as z"""
+    split-vae: codes bright pixels separately; none: for a vector observation, which is standardised and used as z"""
     latent_size: Annotated[int, Range(1, 4096)] = 32
     """size of the latent vector z"""
     vision_width: Annotated[int, Range(1, 4096)] = 32
@@ -373,8 +372,8 @@ class Args(RunArgs):
             require(self.game.has_buttons, f"{self.env_id} has no buttons: give --no-buttons")
         if self.vision in ("vae-gan", "sprite-vae"):
             require(not self.bright_weight, f"--vision {self.vision} needs --bright-weight 0")
-        if self.vision in ("split-vae", "column-vae"):
-            require(self.latent_size > 3, f"--vision {self.vision} needs a --latent-size above 3")
+        if self.vision == "split-vae":
+            require(self.latent_size > 3, "--vision split-vae needs a --latent-size above 3")
         self._check_population()
         if self.train_in == "dream":
             self._check_dream()
@@ -808,27 +807,6 @@ class SplitVae(Vae):
         return {"vision": loss, "room": room_loss, "glow": glow_loss, "kl": kl.mean()}
 
 
-class ColumnVae(SplitVae):
-    """Not in the paper. The glow's code is fixed: each dimension is the glow in one column of the frame.
-
-    M samples each dimension on its own. That can put a new fireball in one column, but smears it in a learned code.
-    """
-
-    glow_noise = 0.15  # the standard deviation of the posterior
-
-    @torch.no_grad()
-    def build(self, width: int, latent: int) -> tuple[nn.Module, nn.Module]:
-        encoder, decoder = super().build(width, latent)
-        _, glow_encoder = encoder.children()
-        rows, columns = self.glow_shape
-        share_of_column = functional.adaptive_avg_pool1d(torch.eye(columns), latent - self.room_size).T
-        weight, bias = glow_encoder.requires_grad_(False).parameters()
-        weight.copy_(share_of_column.repeat(1, rows))
-        bias.zero_()
-        self.glow_logvar.requires_grad_(False).fill_(2 * math.log(self.glow_noise))
-        return encoder, decoder
-
-
 def with_norm(*layers: nn.Conv2d | nn.ConvTranspose2d | nn.Linear) -> list[nn.Module]:
     """Each layer, followed by batch norm and a leaky ReLU."""
     modules: list[nn.Module] = []
@@ -966,7 +944,6 @@ VAE_KINDS = {
     "patch-vae": PatchVae,
     "sprite-vae": SpriteVae,
     "split-vae": SplitVae,
-    "column-vae": ColumnVae,
     "none": Standardiser,
 }
 

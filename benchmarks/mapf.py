@@ -7,12 +7,15 @@ python benchmarks/mapf.py cpu-preset --run-dir runs/mapf
 python benchmarks/mapf.py many-agents --data DATA
 python benchmarks/mapf.py pogema --data DATA
 python benchmarks/mapf.py movingai --data DATA
+python benchmarks/mapf.py lifelong --data DATA
 python benchmarks/mapf.py search --data DATA
+python benchmarks/mapf.py first-plan --data DATA --lacam0 PROGRAM
 python benchmarks/mapf.py svo --data DATA
 """
 
 import itertools
 import json
+import subprocess
 import sys
 import tempfile
 import time
@@ -39,11 +42,21 @@ from envs.mapf.worlds import Rules, Worlds
 _MAPS = "random-32-32-10", "random-32-32-20", "room-32-32-4", "maze-32-32-2", "warehouse-10-20-10-2-1"
 _CROWDS = (_MAPS[1], 400), (_MAPS[2], 341), (_MAPS[3], 200), (_MAPS[3], 333), (_MAPS[4], 400)
 _POLICIES: dict[str, dict[str, Any]] = {"trained": {}, "shielded": {"shield": True}, "pibt": {"policy": "pibt"}}
+_OTHERS: dict[str, dict[str, Any]] = {"greedy": {"policy": "greedy"}, "search": {"search": True, "time_limit": 1}}
 
 
 def _evaluate(*names: str, **flags: Any) -> dict[str, float]:
     result = mapf.evaluate(mapf.EvalArgs(**flags))
     return {name: round(result[name], 3) for name in names}
+
+
+def _solved_and_cost(runs: list[dict[str, float]]) -> dict[str, Any]:
+    ratios = [run["sum_of_costs"] / run["sum_of_costs_lower_bound"] for run in runs if run["score"]]
+    return {"solved": len(ratios), "cost_ratio": round(np.mean(ratios), 2) if ratios else None}
+
+
+def _scenario(data: Path, name: str) -> dict[str, Path]:
+    return {"map": data / "movingai" / f"{name}.map", "scen": data / "movingai" / f"{name}-random-1.scen"}
 
 
 def simulator(data: Path, count: int = 16, steps: int = 128) -> dict[str, Any]:
@@ -117,52 +130,75 @@ def many_agents(data: Path) -> dict[str, Any]:
 
 
 def pogema(
-    data: Path, checkpoint: Path | None = None, policies: tuple[str, ...] = (*_POLICIES, "greedy")
+    data: Path,
+    checkpoint: Path | None = None,
+    policies: tuple[str, ...] = (*_POLICIES, *_OTHERS),
+    agents: tuple[int, ...] = (8, 16, 32, 64),
 ) -> dict[str, Any]:
-    """Success on POGEMA's validation sets within 128 steps."""
-    return {
-        f"{policy}, {name}": {
-            agents: _evaluate(
-                "score", instances=data / "pogema" / f"{name}.jsonl", num_agents=agents, max_steps=128,
-                checkpoint=checkpoint, **_POLICIES.get(policy, {"policy": policy}),
-            )["score"]
-            for agents in (8, 16, 32, 64)
-        }
-        for policy in policies
-        for name in ("random", "mazes")
-    }  # fmt: skip
+    """Success and the sum of costs on POGEMA's validation sets, within 128 steps."""
+    results = {}
+    for policy, name, count in itertools.product(policies, ("random", "mazes"), agents):
+        task = dict(instances=data / "pogema" / f"{name}.jsonl", num_agents=count, max_steps=128, checkpoint=checkpoint)
+        results[f"{policy}, {name}, {count}"] = _evaluate(
+            "score", "sum_of_costs", **task, **(_POLICIES | _OTHERS)[policy]
+        )
+    return results
+
+
+def lifelong(data: Path, checkpoint: Path | None = None) -> dict[str, Any]:
+    """Goals a step on POGEMA's validation sets, in episodes as long as its own."""
+    results = {}
+    for policy, (name, steps), count in itertools.product(_POLICIES, (("random", 256), ("mazes", 128)), (32, 64)):
+        task = dict(instances=data / "pogema" / f"{name}.jsonl", num_agents=count, max_steps=steps, lifelong=True)
+        flags = _POLICIES[policy] | {"checkpoint": checkpoint}
+        results[f"{policy}, {name}, {count}"] = _evaluate("score", "score_sem", **task, **flags)
+    return results
 
 
 def movingai(data: Path, seeds: int = 5) -> dict[str, Any]:
     """Each map's scenario random-1 within 512 steps: runs solved, their sum of costs over its bound, and arrivals."""
     results = {}
     for name in _MAPS:
-        files = dict(map=data / "movingai" / f"{name}.map", scen=data / "movingai" / f"{name}-random-1.scen")
+        files = _scenario(data, name)
         for agents in (8, 32, 128):
             for policy, flags in _POLICIES.items():
                 wanted = "score", "sum_of_costs", "sum_of_costs_lower_bound", "arrival_rate"
                 runs = [
                     _evaluate(*wanted, **files, **flags, num_agents=agents, max_steps=512, seed=n) for n in range(seeds)
                 ]
-                ratios = [run["sum_of_costs"] / run["sum_of_costs_lower_bound"] for run in runs if run["score"]]
-                results[f"{name}, {agents}, {policy}"] = {
-                    "solved": len(ratios),
-                    "cost_ratio": round(np.mean(ratios), 2) if ratios else None,
-                    "arrival_rate": round(np.mean([run["arrival_rate"] for run in runs]), 3),
-                }
+                arrival_rate = round(np.mean([run["arrival_rate"] for run in runs]), 3)
+                results[f"{name}, {agents}, {policy}"] = _solved_and_cost(runs) | {"arrival_rate": arrival_rate}
     return results
 
 
-def search(data: Path, time_limits: tuple[float, ...] = (1, 10)) -> dict[str, Any]:
-    """Crowded scenarios, searched with and without the policy: the sum of costs over its bound, and the first plan."""
+def search(data: Path, time_limits: tuple[float, ...] = (1, 10), seeds: int = 3) -> dict[str, Any]:
+    """Crowded scenarios, searched with and without the policy: runs solved, and their sum of costs over its bound."""
+    results = {}
+    for (name, agents), time_limit, policy in itertools.product(_CROWDS, time_limits, ("lacam", "trained")):
+        task = dict(_scenario(data, name), num_agents=agents, search=True, policy=policy, time_limit=time_limit)
+        runs = [_evaluate("score", "sum_of_costs", "sum_of_costs_lower_bound", **task, seed=n) for n in range(seeds)]
+        results[f"{name}, {agents}, {time_limit} s, {policy}"] = _solved_and_cost(runs)
+    return results
+
+
+def first_plan(data: Path, lacam0: Path, seeds: int = 5) -> dict[str, Any]:
+    """Our search without a policy, and your build of github.com/Kei18/lacam0, in turns: medians over the seeds."""
     results = {}
     for name, agents in _CROWDS:
-        files = dict(map=data / "movingai" / f"{name}.map", scen=data / "movingai" / f"{name}-random-1.scen")
-        for policy, time_limit in itertools.product(("lacam", "trained"), time_limits):
-            wanted = "score", "sum_of_costs", "sum_of_costs_lower_bound", "makespan", "seconds_to_first_plan"
-            run = _evaluate(*wanted, **files, num_agents=agents, search=True, policy=policy, time_limit=time_limit)
-            run["cost_ratio"] = round(run.pop("sum_of_costs") / run.pop("sum_of_costs_lower_bound"), 2)
-            results[f"{name}, {agents}, {policy}, {time_limit} s"] = run
+        files, runs = _scenario(data, name), []
+        for seed in range(seeds):
+            ours = _evaluate(
+                "seconds_to_first_plan", **files, num_agents=agents, policy="lacam", time_limit=1, seed=seed
+            )
+            with tempfile.TemporaryDirectory() as folder:
+                log = Path(folder, "result.txt")
+                flags = "-m", files["map"], "-i", files["scen"], "-N", agents, "-s", seed, "-o", log, "--log_short"
+                subprocess.run([lacam0, *map(str, flags)], check=True, capture_output=True)
+                theirs = dict(line.split("=") for line in log.read_text().split())
+            cost_ratio = int(theirs["soc"]) / int(theirs["soc_lb"])
+            runs.append((ours["seconds_to_first_plan"], float(theirs["comp_time"]) / 1000, cost_ratio))
+        names = "seconds", "lacam0_seconds", "lacam0_cost_ratio"
+        results[f"{name}, {agents}"] = dict(zip(names, np.median(runs, axis=0).round(3), strict=True))
     return results
 
 
@@ -190,6 +226,7 @@ def svo(
 
 if __name__ == "__main__":
     machine.reuse_freed_memory()  # as the script's command line does
-    every = simulator, paper_network, ray_workers, cpu_preset, many_agents, pogema, movingai, search, svo
-    benchmarks = {each.__name__.replace("_", "-"): each for each in every}
+    speeds = simulator, paper_network, ray_workers, cpu_preset, many_agents, first_plan
+    scores = pogema, lifelong, movingai, search, svo
+    benchmarks = {each.__name__.replace("_", "-"): each for each in (*speeds, *scores)}
     print(json.dumps(tyro.extras.subcommand_cli_from_dict(benchmarks), indent=2))

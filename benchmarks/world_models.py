@@ -34,10 +34,9 @@ from common.torch_tools.devices import threads
 from common.torch_tools.rank_pool import RankPool
 
 _CAR = Path(wm.__file__).with_name("pretrained") / "world_models_carracing.safetensors"
-_LIKE_CAR: dict[str, Any] = dict(preset="cpu", vision="vae", vision_width=8)
 _SHORT: dict[str, Any] = dict(
-    _LIKE_CAR, generations=40, population=24, episodes_per_candidate=2, episodes_per_task=24,
-    eval_every=10, eval_episodes=24, test_episodes=0,
+    preset="cpu", generations=40, population=24, episodes_per_candidate=2, episodes_per_task=24,
+    average_decay=0.0, eval_every=10, eval_episodes=24, test_episodes=0,
 )  # fmt: skip
 
 
@@ -62,7 +61,9 @@ def dream_speed(steps: int = 60) -> dict[str, Any]:
 def ranks(generations: int = 16) -> dict[str, Any]:
     """Seconds for the same generations on the bundled V and M. The first and last, which evaluate, are left out."""
     results, curves = {}, []
-    flags: dict[str, Any] = dict(_LIKE_CAR, load_memory=_CAR, generations=generations, eval_every=1000, eval_episodes=2)
+    flags: dict[str, Any] = dict(
+        preset="cpu", load_memory=_CAR, generations=generations, eval_every=1000, eval_episodes=2
+    )
     for workers in (1, 2):
         with tempfile.TemporaryDirectory() as folder:
             wm.train(wm.Args(run_dir=Path(folder), num_workers=workers, num_threads=1, test_episodes=0, **flags))

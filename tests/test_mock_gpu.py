@@ -39,8 +39,7 @@ RUNS = [
     (WORLD, "--vision vae-gan --components 2"),
     (WORLD, "--vision patch-vae --layer-norm --memory-dropout 0.1"),
     (WORLD, "--vision sprite-vae --encode-on-device --train-in dream --done-coef 1 --reward-coef 1"),
-    (WORLD, "--vision split-vae --encode-on-device --dream-starts anywhere"),
-    (WORLD, "--vision column-vae --average-decay 0.5"),
+    (WORLD, "--vision split-vae --encode-on-device --dream-starts anywhere --average-decay 0.5"),
     (WORLD, "--env-id CartPole-v1 --encode-on-device"),
     (WORLD, "--env-id meta_envs:short_pendulum"),
 ]

@@ -205,18 +205,6 @@ def test_the_split_vae_keeps_a_fireball_out_of_the_rooms_code():
     assert vision.split(images)[1].expm1().sum(1).tolist() == pytest.approx([0, 4])  # each pixel counts once
 
 
-def test_the_column_vae_puts_a_fireball_in_its_own_columns_and_does_not_learn_that():
-    vision, images = make_agent(vision="column-vae", latent_size=35).vision, torch.full([1, 3, 64, 64], 0.6)
-    images[0, 0, 30:32, 10:12] = 1
-    mu, logvar = vision.encode(images)
-    expected = torch.zeros(32)
-    expected[4:7] = torch.tensor([0.5, 3, 0.5]).log1p()  # of its four pixels
-    assert_close(mu[0, 3:], expected)
-    assert_close(logvar[0, 3:].exp(), torch.full([32], 0.15**2))
-    vision.backward(vision.losses(images))
-    assert vision.encoder["glow"].weight.grad is None and vision.encoder["room"][0].weight.grad.any()
-
-
 def dream_returns(agent, weights, seeds, max_steps):
     return wm.dream_returns(agent, np.array(seeds), weights, max_steps)["return"]
 
