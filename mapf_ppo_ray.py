@@ -61,7 +61,6 @@ from envs.mapf.baselines import Policy, shield_and_tries
 from envs.mapf.charts import episode_charts, level_histogram
 from envs.mapf.episodes import STATISTICS, Episodes
 from envs.mapf.fleet import Fleet
-from envs.mapf.hints import NUM_HINTS
 from envs.mapf.jobs import EvalSettings, run_evaluation
 from envs.mapf.maps import Generator
 from envs.mapf.teacher import Teacher
@@ -121,6 +120,8 @@ class Args(RunArgs):
     """side of an agent's field of view, in cells; must be odd"""
     hints: bool = False
     """add features about the neighbours' routes and nearby lanes, and rotate the view along the agent's route"""
+    swap_hints: bool = False
+    """add features that say which of two neighbours in a lane should back out, and which has priority in the shield"""
 
     # The rewards
     step_cost: Annotated[float, Range(0, 1e3)] = 0.3
@@ -215,10 +216,12 @@ class Args(RunArgs):
     presets: ClassVar = PRESETS
     may_change: ClassVar = (*RunArgs.may_change, "total_timesteps", "num_workers", "num_threads")
     per_launch: ClassVar = (*RunArgs.per_launch, "ray_address")
-    if_not_saved: ClassVar = dict(imitation_timesteps=0, repair_after=0, shield_share=0.0)  # for older checkpoints
+    if_not_saved: ClassVar = dict(  # values for flags that an older checkpoint lacks
+        swap_hints=False, imitation_timesteps=0, repair_after=0, shield_share=0.0,
+    )  # fmt: skip
     inherited: ClassVar = {
         "load_model": Inherited(
-            architecture=("network", "width", "message_width", "num_heads", "view", "hints"),
+            architecture=("network", "width", "message_width", "num_heads", "view", "hints", "swap_hints"),
             defaults=("svo_hold",),
             task=("num_agents", "maps", "sides", "density", "svo"),
         )
@@ -278,6 +281,7 @@ class Args(RunArgs):
         return Rules(
             view=self.view,
             hints=self.hints,
+            swap_hints=self.swap_hints,
             parked_yield=self.svo != "none",  # an agent on its goal is forced to the most prosocial level
             step_cost=self.step_cost,
             collision_cost=self.collision_cost,
@@ -328,7 +332,7 @@ def make_env(args: Args) -> Episodes:
         vector   [7] the direction and distance of its goal, and its last move
         svo      [K] its distribution over SVO levels at the last step
         partner  the index of its partner
-        hints    bytes of extra features with --hints, else empty
+        hints    bytes of extra features with --hints or --swap-hints, else empty
         frame    [A] maps an action in the agent's view to the world's; the identity unless --hints rotates the view
     """
     return Episodes(args.envs_per_task, args.generator, args.rules, args.max_steps)
@@ -525,7 +529,7 @@ class ActorCritic(nn.Module):
         self.message_encoder = MessageEncoder(args.message_width, args.num_heads) if paper else nn.Flatten()
 
         view_features = width - VECTOR_FEATURES if paper else NUM_PLANES * args.view**2
-        hint_features = NUM_HINTS if args.hints else 0
+        hint_features = args.rules.num_hints
         message_features = args.message_width if paper else 3 * args.message_width
         self.merge = ConcatLinear(view_features + hint_features + VECTOR_FEATURES + message_features, width)
         self.residual = nn.Sequential(nn.Linear(width, width), nn.ReLU(), nn.Linear(width, width))
@@ -600,7 +604,7 @@ def build_network(args: Args, weights: Tensors | None = None) -> ActorCritic:
     with seeded(args.seed):
         network = ActorCritic(args)
     if weights is not None:
-        cure = "use its --preset, widths, --view, --hints and --svo-hold"
+        cure = "use its --preset, widths, --view, --hints, --swap-hints and --svo-hold"
         torch_state.restore(weights, cure, params=network)
     return network
 
@@ -1184,10 +1188,9 @@ def train(args: Args) -> dict[str, Any]:
 def estimate_memory(args: Args) -> memory_estimate.MemoryNeeds:
     with torch.device("meta"):  # shapes only
         num_parameters = sum(weight.numel() for weight in ActorCritic(args).parameters())
-    hint_bytes = NUM_HINTS if args.hints else 0
     return memory_estimate.estimate(
         args,
-        observation_bytes=NUM_PLANES * args.view**2 + hint_bytes,
+        observation_bytes=NUM_PLANES * args.view**2 + args.rules.num_hints,
         num_parameters=num_parameters,
         chunk_steps=chunk_steps(args, torch.device("cpu")),
     )

@@ -181,6 +181,22 @@ def test_hints_describe_a_meeting_in_a_dead_end_however_the_map_is_turned():
     assert parked.tolist() == [255, 0, 128, 255, 127, 85, 0, 0, 127, 0, 0, 127]
 
 
+@pytest.mark.parametrize(("lane_ends", "must_swap"), [("@", True), (".", False)])
+@pytest.mark.parametrize("turns", range(4))
+def test_swap_hints_tell_an_agent_to_back_out_of_a_dead_end_only(lane_ends, must_swap, turns):
+    walls = instance([f"..@@@@@{lane_ends}", f".......{lane_ends}", f"..@@@@@{lane_ends}"], [], []).walls
+    marks = np.zeros((2, *walls.shape), int)
+    marks[0, 1, 3], marks[1, 1, 6 if must_swap else 7] = 1, 1
+    marks[:, 1, 4] = 2  # the second agent is parked in the way
+    grid, (starts, goals) = (np.rot90(x, turns, (-2, -1)) for x in (walls, marks))
+    points = (np.array([np.argwhere(x == 1)[0], np.argwhere(x == 2)[0]]) for x in (starts, goals))
+    worlds = world(Instance(grid, *points), hints=True, swap_hints=True)
+    worlds.urgency[0] = 3, 0
+    mover, parked = worlds.observe().hints[0, :, -16:].reshape(2, 4, 4) / 255  # both face the other
+    assert mover[0].tolist() == [must_swap, must_swap, 0, 0] and not mover[1:].any()
+    assert parked[0].tolist() == [0, 0, must_swap, 1] and not parked[1:].any()
+
+
 @pytest.mark.parametrize("kind", ["random", "house", "maze", "warehouse", "corridor"])
 @pytest.mark.parametrize("num_agents", [1, 7, 24])
 def test_generators_make_sound_instances(kind, num_agents):

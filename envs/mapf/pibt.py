@@ -1,8 +1,7 @@
 """One step of all agents by PIBT (Okumura et al. 2022), around moves that a search has already fixed.
 
 An agent without a ranking of its own tries closer cells first, and among equals the one that hinders its neighbours
-least (Okumura and Nagai 2025, arXiv:2505.12623). Where two such agents meet in a lane, one backs out to a junction and
-pulls the other along (Okumura 2023, arXiv:2305.03632).
+least (Okumura and Nagai 2025, arXiv:2505.12623). It also follows the swap rule of swaps.py.
 """
 
 from typing import NamedTuple
@@ -10,23 +9,12 @@ from typing import NamedTuple
 import numpy as np
 
 from envs.compiled import helper, inline
-from envs.mapf.routes import opposite
+from envs.mapf.swaps import Floor, swap_partner
 from envs.mapf.worlds import NUM_ACTIONS, Worlds
 
 __all__ = ["UNRANKED", "Crowd", "Floor", "claim", "complete_step", "floor_of"]
 
 UNRANKED = -1  # in place of an agent's ranking
-
-
-class Floor(NamedTuple):
-    """One instance, in the simulator's terms."""
-
-    walls: np.ndarray  # [C]
-    step: np.ndarray  # [5]
-    closer: np.ndarray  # [N, C]
-    starts: np.ndarray  # [N]
-    goals: np.ndarray  # [N]
-    distances: np.ndarray  # [N] from the starts
 
 
 def floor_of(worlds: Worlds, world: int = 0) -> Floor:
@@ -49,67 +37,6 @@ class Crowd(NamedTuple):
 
 
 @inline
-def _way_on(floor: Floor, crowd: Crowd, cell: int, came_by: int) -> int:
-    """The action that goes on down a lane: 0 at a dead end, and -1 at a junction. A parked agent closes a pocket."""
-    onward = 0
-    for action in range(1, NUM_ACTIONS):
-        beyond = cell + floor.step[action]
-        if action == opposite(came_by) or floor.walls[beyond]:
-            continue
-        other = crowd.occupant[beyond]
-        if other >= 0 and floor.goals[other] == beyond:
-            exits = 0
-            for way in range(1, NUM_ACTIONS):
-                exits += not floor.walls[beyond + floor.step[way]]
-            if exits == 1:
-                continue
-        onward = -1 if onward else action
-    return onward
-
-
-@helper
-def _must_swap(floor: Floor, crowd: Crowd, pusher: int, pushed: int, cell: int, action: int) -> bool:
-    """Whether pushing from `cell` finds no junction, and leaves the other agent wanting to come back."""
-    while floor.closer[pusher, cell] >> action & 1:
-        onward = _way_on(floor, crowd, cell + floor.step[action], action)
-        if onward < 0:
-            return False
-        if onward == 0:
-            break
-        cell, action = cell + floor.step[action], onward
-    comes_back = floor.closer[pushed, cell + floor.step[action]] >> opposite(action) & 1
-    return comes_back == 1 and (floor.goals[pusher] == cell or floor.closer[pusher, cell] >> action & 1 == 1)
-
-
-@helper
-def _has_junction_behind(floor: Floor, crowd: Crowd, start: int, action: int) -> bool:
-    cell, action = start, opposite(action)
-    while True:
-        action = _way_on(floor, crowd, cell, action)
-        if action <= 0:
-            return action < 0
-        cell += floor.step[action]
-        if cell == start:
-            return False
-
-
-@inline
-def _swap_partner(floor: Floor, crowd: Crowd, agent: int, best: int) -> int:
-    """The agent ahead that this one must get past, or one behind that it would shut out of the lane; else -1."""
-    cell = crowd.cells[agent]
-    if best == 0:
-        return -1
-    partner = crowd.occupant[cell + floor.step[best]]
-    if partner < 0 or crowd.targets[partner] >= 0 or not _must_swap(floor, crowd, agent, partner, cell, best):
-        partner = -1
-        for action in range(1, NUM_ACTIONS):
-            other = crowd.occupant[cell + floor.step[action]]
-            if partner < 0 and action != best and other >= 0 and _must_swap(floor, crowd, other, agent, cell, best):
-                partner = other
-    return partner if partner >= 0 and _has_junction_behind(floor, crowd, cell, best) else -1
-
-
-@inline
 def _rank_by_distance(floor: Floor, crowd: Crowd, agent: int, costs: np.ndarray) -> None:
     cell, choices = crowd.cells[agent], crowd.choices[agent]
     costs[0] = 8
@@ -127,7 +54,9 @@ def _rank_by_distance(floor: Floor, crowd: Crowd, agent: int, costs: np.ndarray)
             place -= 1
         choices[place] = action
 
-    crowd.pulled[agent] = _swap_partner(floor, crowd, agent, choices[0])
+    ahead = crowd.occupant[cell + floor.step[choices[0]]]
+    is_undecided = ahead >= 0 and crowd.targets[ahead] < 0
+    crowd.pulled[agent] = swap_partner(floor, crowd.occupant, cell, choices[0], ahead if is_undecided else -1)
     if crowd.pulled[agent] >= 0:
         for place in range(2):
             choices[place], choices[4 - place] = choices[4 - place], choices[place]

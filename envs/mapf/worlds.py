@@ -8,9 +8,10 @@ import numpy as np
 
 from common.errors import require
 from envs.mapf.conflicts import REACH, count_blocked, resolve
-from envs.mapf.hints import draw_hints
+from envs.mapf.hints import NUM_HINTS, draw_hints
 from envs.mapf.maps import Instance
 from envs.mapf.routes import choose_partners, guide
+from envs.mapf.swaps import NUM_SWAP_HINTS, draw_swap_hints
 from envs.mapf.views import draw_planes, draw_vectors
 
 __all__ = ["NUM_ACTIONS", "NUM_LEVELS", "PROSOCIAL", "Observation", "Outcome", "Rules", "Worlds"]
@@ -29,11 +30,16 @@ class Rules(NamedTuple):
     collision_cost: float = 2.0
     blocking_cost: float = 1.0
     progress_reward: float = 0.0
+    swap_hints: bool = False
+
+    @property
+    def num_hints(self) -> int:
+        return NUM_HINTS * self.hints + NUM_SWAP_HINTS * self.swap_hints
 
 
 class Observation(NamedTuple):
     planes: np.ndarray  # [B, N, 9, V, V] bytes
-    hints: np.ndarray  # [B, N, NUM_HINTS or 0] bytes
+    hints: np.ndarray  # [B, N, Rules.num_hints] bytes
     vector: np.ndarray  # [B, N, 7]
     svo: np.ndarray  # [B, N, 10] the last step's distribution over levels
     partner: np.ndarray  # [B, N]
@@ -131,6 +137,9 @@ class Worlds:
         else:
             hints = np.zeros((*self.cells.shape, 0), np.uint8)
             frames = np.tile(np.arange(NUM_ACTIONS, dtype=np.int8), (*self.cells.shape, 1))
+        if self.rules.swap_hints:
+            swap_hints = draw_swap_hints(*layout, self.remaining, self.urgency, frames)
+            hints = np.concatenate([hints, swap_hints.reshape(*self.cells.shape, NUM_SWAP_HINTS)], axis=-1)
         planes = draw_planes(*layout, self.mean_level, frames, self.rules.view // 2)
         vector = draw_vectors(self._width, self.cells, self.goals, self.back, frames)
         return Observation(planes, hints, vector, self.svo.copy(), self.partner.astype(np.int64), frames)
