@@ -2265,6 +2265,11 @@ def train(args: Args) -> dict[str, Any]:
 
 # ----------------------------------------------------------------------------------------------------- evaluation
 
+_PRETRAINED = {
+    "carracing": BUNDLED_POLICIES / "world_models_car.safetensors",
+    "doom": BUNDLED_POLICIES / "world_models_doom.safetensors",
+}
+
 
 def policy_returns(ranks: RankPool, agent: Agent, policy: str, seeds: np.ndarray, reference: bool = True) -> Tensors:
     """Score the agent, which the ranks must hold, or a baseline. With `reference`, no fast renderer is used."""
@@ -2344,17 +2349,18 @@ def restore_agent(checkpoint: Checkpoint, source: object = "the checkpoint") -> 
 
 def agent_to_evaluate(args: EvalArgs) -> Agent:
     """A baseline needs only an agent's flags, so for a game without a bundled policy an untrained one will do."""
-    bundled = BUNDLED_POLICIES / f"world_models_{args.env_id or Args.env_id}.safetensors"
-    if args.env_id and not (args.checkpoint or bundled.exists()):
-        untrained = fit_to_game(Args(preset="cpu", env_id=args.env_id, env_kwargs=args.env_kwargs))
-        require(args.policy != "trained", f"no policy is bundled for {args.env_id}: give --checkpoint")
+    env_id = args.env_id or Args.env_id
+    path = args.checkpoint or _PRETRAINED.get(env_id)
+    if path is None:
+        untrained = fit_to_game(Args(preset="cpu", env_id=env_id, env_kwargs=args.env_kwargs))
+        require(args.policy != "trained", f"no policy is bundled for {env_id}: give --checkpoint")
         return Agent(untrained)
 
-    checkpoint = load_checkpoint(Path(args.checkpoint or bundled), Args.method)
-    env_id = checkpoint.settings["env_id"]
-    require(args.env_id in (None, env_id), f"{args.checkpoint} plays {env_id}, not {args.env_id}: drop --env-id")
+    checkpoint = load_checkpoint(Path(path), Args.method)
+    saved_id = checkpoint.settings["env_id"]
+    require(args.env_id in (None, saved_id), f"{path} plays {saved_id}, not {args.env_id}: drop --env-id")
     settings = checkpoint.settings | env_changes(checkpoint.settings, args)
-    return restore_agent(checkpoint._replace(settings=settings), source=args.checkpoint or bundled)
+    return restore_agent(checkpoint._replace(settings=settings), source=path)
 
 
 def evaluate(args: EvalArgs) -> dict[str, Any]:

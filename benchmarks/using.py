@@ -23,7 +23,7 @@ _SCRIPT = [sys.executable, str(Path(__file__).parents[1] / "ppo_trxl_jax.py")]
 _OBSERVATIONS = {  # for the bundled policies, which are of the cpu presets
     "ppo_trxl_tiles": np.zeros(8268, np.float32),
     "meta_rl": np.zeros(4, np.float32),
-    "world_models_carracing": np.zeros((64, 64, 3), np.uint8),  # on such a frame, no action is held
+    "world_models_car": np.zeros((64, 64, 3), np.uint8),  # on such a frame, no action is held
     "world_models_doom": np.zeros((64, 64, 3), np.uint8),
 }
 _WINDY = ["--env-id", "LunarLander-v3", "--env-kwargs", '{"enable_wind": true}']

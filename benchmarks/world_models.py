@@ -130,7 +130,7 @@ def _trial(folder: Path, **flags: Any) -> dict[str, float]:
 
 
 def optimizers(run_dir: Path, seeds: int = 2) -> dict[str, Any]:
-    """Each optimiser at its default rates, on the bundled V and M."""
+    """Each optimiser at its default rates, on a fixed V and M."""
     return {
         name: [_trial(run_dir / f"{name}-{seed}", optimizer=name, load_memory=_CAR, seed=seed) for seed in range(seeds)]
         for name in ("cma", "ga", "pepg", "ses", "oes")
@@ -138,7 +138,7 @@ def optimizers(run_dir: Path, seeds: int = 2) -> dict[str, Any]:
 
 
 def memory(run_dir: Path, seeds: int = 2) -> dict[str, Any]:
-    """The bundled M, one that is never trained, and none, on the bundled V. The first is the optimisers' cma."""
+    """The fixed M, one that is never trained, and none, on the fixed V. The first is the optimisers' cma."""
     bare: dict[str, Any] = dict(load_vision=_CAR, memory_updates=0, collect_episodes=100)
     kinds = {"cma": dict(load_memory=_CAR), "untrained": bare, "z-only": bare | dict(controller="z", components=20)}
     return {

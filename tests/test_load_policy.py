@@ -207,7 +207,7 @@ def test_a_mask_is_obeyed_and_wrong_calls_are_named_and_change_nothing(walker):
 
 
 def test_the_car_policy_drives_gymnasiums_own_environment_as_in_eval():
-    path = PRETRAINED / "world_models_carracing.safetensors"
+    path = PRETRAINED / "world_models_car.safetensors"
     agent, seeds = wm.load_agent(path), np.array([5])
     with wm.closing_games(), wm.torch.no_grad():
         games, frames = wm.start_episodes(agent.args, seeds, max_steps=80, reference=True)
