@@ -297,7 +297,8 @@ class EvalArgs(EvalSettings):  # which brings --policy, --map, --scen, --plan an
     checkpoint: Path | None = None
     """checkpoint to evaluate, or a run folder for its best one; by default the bundled policy"""
     sample: bool = True
-    """sample the actions from the policy, which breaks deadlocks, rather than take the most likely ones"""
+    """sample the actions from the policy, which breaks deadlocks, rather than take the most likely ones.
+    A search always tries the most likely one first"""
     device: Device = "auto"
     """kind of device to run the network on; auto takes a CUDA GPU, or else the CPU, also on a Mac"""
 
@@ -307,7 +308,11 @@ class EvalArgs(EvalSettings):  # which brings --policy, --map, --scen, --plan an
 
     @property
     def flag_needs(self) -> list[Needs]:
-        return [*super().flag_needs, Needs("solving with --policy trained", self.runs_network, "sample device")]
+        return [
+            *super().flag_needs,
+            Needs("solving with --policy trained", self.runs_network, "sample device"),
+            Needs("--no-search", not self.searches, "sample"),
+        ]
 
 
 # ---------------------------------------------------------------------------------------------------- environment
@@ -1235,7 +1240,7 @@ def evaluate(args: EvalArgs) -> dict[str, Any]:
     policy = None
     if args.runs_network:
         network = build_network(train_args, checkpoint.tensors).to(pick_device(args.device))
-        policy = make_policy(train_args, network, args.sample)
+        policy = make_policy(train_args, network, sample=args.sample and not args.searches)
     return run_evaluation(args, train_args.generator, train_args.rules, policy)
 
 

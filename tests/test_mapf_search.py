@@ -2,6 +2,7 @@
 
 import itertools
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -118,6 +119,55 @@ def test_a_search_whose_memory_is_full_starts_again_and_proves_nothing(monkeypat
     cells = np.array([[0, 0], [0, 4]])
     impossible = Instance(np.zeros((1, 5), bool), cells, cells[::-1])
     assert search.Search(None, Rules(), 0.02, 99).solve(impossible, np.random.default_rng(0)).status == "timeout"
+
+
+class Unrefined(Refinement):
+    fits = staticmethod(lambda floor, plan: False)
+
+
+@pytest.fixture
+def search_costs(monkeypatch):
+    """The costs and lengths of unrefined plans in a few rooms, on a clock that ticks whenever it is read."""
+    clock = itertools.count()
+    monkeypatch.setattr(search, "time", SimpleNamespace(perf_counter=lambda: next(clock) / 100))
+    monkeypatch.setattr(search, "Refinement", Unrefined)
+
+    def run(policy=None, rules=Rules(), time_limit=20, max_steps=999, num_agents=30):  # noqa: B008
+        rooms = [
+            Generator(num_agents, ("random",), (12, 12), (0.1, 0.1)).draw(np.random.default_rng(n)) for n in range(8)
+        ]
+        found = [
+            search.Search(policy, rules, time_limit, max_steps).solve(room, np.random.default_rng(0)) for room in rooms
+        ]
+        plans = [(room, each.plan) for room, each in zip(rooms, found, strict=True) if each.status == "solved"]
+        return np.array([(validator.arrival_times(room.goals, plan).sum(), len(plan) - 1) for room, plan in plans]).T
+
+    return run
+
+
+def test_a_good_policy_makes_plans_cheaper_and_a_bad_one_does_no_harm(search_costs):
+    checkpoint = mapf.load_checkpoint(mapf._PRETRAINED, "mapf")
+    args = mapf.Args.from_settings(checkpoint.settings)
+    policy = mapf.make_policy(args, mapf.build_network(args, checkpoint.tensors), sample=False)
+    plain, _ = search_costs()
+    guided, _ = search_costs(policy, args.rules)
+    assert (guided <= plain).all() and guided.sum() < 0.98 * plain.sum()
+    assert_array_equal(search_costs(away_from_the_goal, time_limit=2)[0], plain)
+
+
+def test_a_policy_that_is_out_of_time_leaves_the_rest_to_distances():
+    instance = Generator(20, ("random",), (10, 10), (0, 0)).draw(rng := np.random.default_rng(0))
+    worlds = Worlds.of([instance], Rules(), rng)
+    ranker = search._ranker_of(away_from_the_goal, worlds, rng, deadline=0)
+    searcher = lacam.Lacam(search.floor_of(worlds), rng, ranker)
+    assert any(searcher.advance(10) for _ in range(40)) and searcher.is_solved
+
+
+def test_a_plan_that_is_too_long_is_searched_again(search_costs):
+    _, steps = search_costs(num_agents=80)
+    limit = int(np.median(steps)) - 1
+    _, shorter = search_costs(max_steps=limit, time_limit=5, num_agents=80)
+    assert len(shorter) > (steps <= limit).sum() and shorter.max() <= limit
 
 
 @pytest.fixture

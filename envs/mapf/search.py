@@ -1,5 +1,6 @@
 """Solving an instance within a time limit: LaCAM, with and without a policy's ranking of moves, and then refinement."""
 
+import math
 import time
 from collections.abc import Callable
 from typing import Literal, NamedTuple
@@ -11,7 +12,7 @@ from envs.mapf.lacam import Lacam, Ranker
 from envs.mapf.maps import Instance
 from envs.mapf.pibt import UNRANKED, Floor, floor_of
 from envs.mapf.refinement import Refinement, arrivals_in
-from envs.mapf.worlds import Rules, Worlds
+from envs.mapf.worlds import NUM_ACTIONS, Rules, Worlds
 
 __all__ = ["Search", "SearchResult", "Status"]
 
@@ -19,6 +20,7 @@ Status = Literal["solved", "unsolvable", "timeout"]
 
 # Shares of the time limit, by which each phase ends.
 _FIRST_SHARE = 0.2  # without the policy, which is far quicker and so makes sure of an answer
+_POLICY_SHARE = 0.35  # after which the guided search finishes by distances
 _GUIDED_SHARE = 0.5
 _RESTART_SHARE = 0.6  # new searches with other ties, while the plan is longer than --max-steps
 _PATIENCE = 24  # steps without progress, after which an agent ranks its moves by distance
@@ -65,7 +67,8 @@ class Search(NamedTuple):
         plain = Lacam(floor, rng)
         is_unsolvable = run(plain, _FIRST_SHARE if self.policy else 1)
         if self.policy and not is_unsolvable and not (plans and _is_optimal(floor, plans[0])):
-            is_unsolvable = run(Lacam(floor, rng, _ranker_of(self.policy, worlds, rng)), _GUIDED_SHARE)
+            ranker = _ranker_of(self.policy, worlds, rng, deadline=began + _POLICY_SHARE * self.time_limit)
+            is_unsolvable = run(Lacam(floor, rng, ranker), _GUIDED_SHARE)
         if not (plans or is_unsolvable):
             is_unsolvable = run(plain, 1)
         while plans and len(plans[0]) > self.max_steps + 1 and time.perf_counter() < began + restart_seconds:
@@ -90,12 +93,14 @@ def _is_optimal(floor: Floor, plan: np.ndarray) -> bool:
     return bool((arrivals_in(plan) == floor.distances).all())
 
 
-def _ranker_of(policy: Policy, worlds: Worlds, rng: np.random.Generator) -> Ranker:
+def _ranker_of(policy: Policy, worlds: Worlds, rng: np.random.Generator, deadline: float = math.inf) -> Ranker:
     """The policy's world follows the search, also where that jumps back."""
     svo = None
 
     def rank(cells: np.ndarray) -> np.ndarray:
         nonlocal svo
+        if time.perf_counter() > deadline:
+            return np.full((len(cells), NUM_ACTIONS), UNRANKED)
         if svo is not None:
             worlds.follow(cells, worlds.goals[0], svo, rng)
         merit, svo = merits_of(policy, worlds, rng)
