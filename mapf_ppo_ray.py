@@ -1203,7 +1203,7 @@ def estimate_memory(args: Args) -> memory_estimate.MemoryNeeds:
 
 # ----------------------------------------------------------------------------------------------------- evaluation
 
-_PRETRAINED = BUNDLED_POLICIES / "mapf.safetensors"
+_PRETRAINED = BUNDLED_POLICIES / "mapf_swaps.safetensors"
 
 
 def make_policy(args: Args, network: ActorCritic, sample: bool) -> Policy:

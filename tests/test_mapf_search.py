@@ -230,7 +230,7 @@ def test_a_fleet_reaches_changing_goals_although_robots_slip():
     grid[2, 2:10] = True
     free = np.argwhere(~grid)[:, ::-1]
     positions, goals = (rng.permutation(free)[:10] for _ in range(2))
-    policy, arrivals = plainrl.load_policy("pretrained/mapf.safetensors"), 0
+    policy, arrivals = plainrl.load_policy("pretrained/mapf_swaps.safetensors"), 0
     with pytest.raises(UserError, match="call reset"):
         policy.act(positions)
     policy.reset(grid, goals, seed=0)
