@@ -1135,7 +1135,8 @@ def loss_charts(history: Sequence[Mapping[str, Tensor]], batch: Batch) -> dict[s
         charts[name] = torch.stack([terms[name] for terms in history]).mean()
     charts["ratio_error"] = history[0]["ratio_error"]  # before any step the ratio should be 1, so this is near 0
     returns = batch.advantage + batch.value
-    unexplained = batch.advantage.var((0, 1)) / (returns.var((0, 1)) + 1e-8)  # [2] for each value head
+    variance = returns.var((0, 1), correction=0)  # [2] for each value head
+    unexplained = batch.advantage.var((0, 1), correction=0) / (variance + 1e-8)
     charts["explained_variance"] = 1 - unexplained.mean()
     return {f"losses/{name}": value for name, value in to_floats(charts).items()}
 
