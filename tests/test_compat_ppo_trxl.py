@@ -4,6 +4,7 @@ from functools import partial
 
 import jax
 import numpy as np
+import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from toy_envs import noise
 
@@ -21,9 +22,10 @@ def test_the_released_loop_equals_todays_iteration():
     programs = ppo.compile_programs(agent, mesh, state)
     state, batch, played = ppo.rollout(ARGS, programs, state, abs)
     learner, learned = ppo.improve(ARGS, programs, state.learner, batch, 0, abs)
-    assert played | learned == expected_metrics
+    # The two are compiled as different programs, which some processors round differently.
+    assert played | learned == pytest.approx(expected_metrics, rel=1e-6, abs=1e-7)
     tensors = ppo.to_tensors(state._replace(learner=learner))
-    assert_rounded_alike = partial(assert_allclose, rtol=1e-5, atol=1e-6)  # the two are compiled as different programs
+    assert_rounded_alike = partial(assert_allclose, rtol=1e-5, atol=1e-6)
     jax.tree.map(assert_rounded_alike, tensors, ppo.state_to_tensors(expected))
 
     def first_value(params):
