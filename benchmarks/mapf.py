@@ -42,7 +42,6 @@ from envs.mapf.worlds import Rules, Worlds
 _MAPS = "random-32-32-10", "random-32-32-20", "room-32-32-4", "maze-32-32-2", "warehouse-10-20-10-2-1"
 _CROWDS = (_MAPS[1], 400), (_MAPS[2], 341), (_MAPS[3], 200), (_MAPS[3], 333), (_MAPS[4], 400)
 _POLICIES: dict[str, dict[str, Any]] = {"trained": {}, "shielded": {"shield": True}, "pibt": {"policy": "pibt"}}
-_OTHERS: dict[str, dict[str, Any]] = {"greedy": {"policy": "greedy"}, "search": {"search": True, "time_limit": 1}}
 
 
 def _evaluate(*names: str, **flags: Any) -> dict[str, float]:
@@ -132,16 +131,18 @@ def many_agents(data: Path) -> dict[str, Any]:
 def pogema(
     data: Path,
     checkpoint: Path | None = None,
-    policies: tuple[str, ...] = (*_POLICIES, *_OTHERS),
+    policies: tuple[str, ...] = (*_POLICIES, "greedy", "search"),
     agents: tuple[int, ...] = (8, 16, 32, 64),
 ) -> dict[str, Any]:
     """Success and the sum of costs on POGEMA's validation sets, within 128 steps."""
+    known = _POLICIES | {"search": {"search": True, "time_limit": 1}}
     results = {}
-    for policy, name, count in itertools.product(policies, ("random", "mazes"), agents):
-        task = dict(instances=data / "pogema" / f"{name}.jsonl", num_agents=count, max_steps=128, checkpoint=checkpoint)
-        results[f"{policy}, {name}, {count}"] = _evaluate(
-            "score", "sum_of_costs", **task, **(_POLICIES | _OTHERS)[policy]
-        )
+    for policy, name in itertools.product(policies, ("random", "mazes")):
+        task = dict(instances=data / "pogema" / f"{name}.jsonl", max_steps=128, checkpoint=checkpoint)
+        flags = known.get(policy, {"policy": policy})
+        runs = {count: _evaluate("score", "sum_of_costs", **task, **flags, num_agents=count) for count in agents}
+        results[f"{policy}, {name}"] = {count: run["score"] for count, run in runs.items()}
+        results[f"{policy}, {name}, sum of costs"] = {count: run["sum_of_costs"] for count, run in runs.items()}
     return results
 
 
