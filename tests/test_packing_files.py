@@ -137,12 +137,20 @@ def test_a_bad_row_is_named_and_the_old_plan_is_kept(row, named, pack, tmp_path)
     assert (tmp_path / "plan.csv").read_text() == "old"
 
 
+@pytest.mark.parametrize("last", ["Total oil,4,2,2", "C,3,2,2"])
+def test_neither_the_word_nor_the_sum_alone_makes_a_row_of_totals(last, tmp_path):
+    (tmp_path / "boxes.csv").write_text(f"article,length,width,height\nA,1,1,1\nB,2,1,1\n{last}")
+    assert len(read_orders(tmp_path / "boxes.csv", (9, 9, 9))[0].items) == 3
+
+
 @pytest.mark.parametrize(
     ("text", "named"),
     [
         ("length,width,height,No. of pieces\n1,1,1,40", "call it quantity"),
         ("length in cm,width in mm,height in m\n1,1,1", "different units"),
         ("length\twidth\theight\n1.200\t1\t1", "thousands"),
+        ("order_id,length,width,height\nA,1,1,1\nB,1.5,1,1\nTotal,2.5,2,2", "line 4 looks like a row of totals"),
+        ("article,length,width,height,note\nA,1,1,1\nB,2,1,1\nGrand Total,3,2,2,\n\n", "line 4 looks like a row of"),
         ("1\n1\n9 9 9\n1\n1 2 1 3 0 4 0 3", "may not stand upright"),
     ],
 )

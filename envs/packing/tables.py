@@ -104,14 +104,24 @@ def read_table(path: Path, text: str, noun: str, columns: str, near_misses: Mapp
         Row(f"{path}, line {line}", cells.get("id") or str(position), cells, marks, noun)
         for position, (line, cells) in enumerate(body, 1)
     ]
-    if rows and re.fullmatch(r"(grand |sub)?(totals?|sum):?", rows[-1].id.lower()):
-        raise UserError(f"{rows[-1].origin} looks like a row of totals: delete it, or give the {noun} another id")
+    if rows:
+        _refuse_totals(rows, last_line=lines[body[-1][0] - 1])
 
     unused = dict.fromkeys(
         title.strip() for title, name in zip(titles, names, strict=True) if title.strip() and not name
     )
     notice = f"note: {path} has columns that are not used: {', '.join(map(repr, unused))}"
     return Table(rows, (notice,) if unused else (), units)
+
+
+def _refuse_totals(rows: list[Row], last_line: str) -> None:
+    """In a column other than the id, such a word may be a brand or an order, so there the lengths must add up too."""
+    *others, last = rows
+    word, problem = r"\b(grand |sub)?(totals?|sum)\b:?", f"{last.origin} looks like a row of totals: delete it"
+    require(not re.fullmatch(word, last.id.lower()), f"{problem}, or give the {last.noun} another id")
+    if len(others) > 1 and re.search(word, last_line.lower()):
+        adds_up = last.number("length") == sum(row.number("length") for row in others)
+        require(not adds_up, f"{problem}, or take the word out of it")
 
 
 def _may_group_thousands(cell: str) -> bool:
