@@ -115,6 +115,8 @@ class Args(RunArgs):
     """largest number of internal nodes (the newest placed boxes) in a tree; the bin itself holds any number"""
     hints: bool = False
     """add features that the paper lacks: how snugly each leaf fits, and how full the bin is"""
+    outlook: bool = False
+    """add further features that the paper lacks: how well the bin would take later boxes after each leaf"""
 
     # The network
     width: Annotated[int, Range(1, 4096)] = 64
@@ -182,9 +184,10 @@ class Args(RunArgs):
     method: ClassVar = "pct"
     presets: ClassVar = PRESETS
     may_change: ClassVar = (*RunArgs.may_change, "total_timesteps", "num_threads")
+    if_not_saved: ClassVar = dict(outlook=False)  # values for flags that an older checkpoint lacks
     inherited: ClassVar = {
         "load_model": Inherited(
-            architecture=("hints", "width", "hidden_size", "num_blocks"),
+            architecture=("hints", "outlook", "width", "hidden_size", "num_blocks"),
             task=("setting", "domain", "bin", "items", "sequences", "stability"),
         )
     }
@@ -240,6 +243,7 @@ class Args(RunArgs):
             shuffle=self.shuffle,
             internal_holder=self.internal_holder,
             hints=self.hints,
+            outlook=self.outlook,
         )
 
 
@@ -426,7 +430,7 @@ class Network(nn.Module):
         return log_probs, value
 
 
-_SHAPE_ADVICE = "use its --hints, --width, --hidden-size and --num-blocks"
+_SHAPE_ADVICE = "use its --hints, --outlook, --width, --hidden-size and --num-blocks"
 
 
 def make_network(args: Args, device: torch.device, weights: Tensors | None = None) -> Network:

@@ -118,6 +118,41 @@ def test_what_the_network_is_shown(seed):
         voxels.add(chosen)
 
 
+def outlook_by_brute_force(heights, ceiling):
+    centres = [(2 * np.arange(10) + 1) * side // 20 for side in heights.shape]
+    cells, headrooms, gaps = heights[np.ix_(*centres)] / ceiling, [], []
+    for long, short in [(a, b) for a in range(2, 6) for b in range(2, a + 1)]:
+        views = [np.lib.stride_tricks.sliding_window_view(cells, shape) for shape in ((long, short), (short, long))]
+        under = np.concatenate([view.reshape(-1, long * short) for view in views])
+        top = under.max(1)
+        headrooms.append(1 - top[(under == top[:, None]).mean(1) >= 0.5].min(initial=1))
+        gaps.append((top - under.mean(1))[top < 1].min(initial=1))
+    return headrooms, gaps
+
+
+@given(SEEDS, st.sampled_from([LOPSIDED, (10, 10, 10), (13, 4, 6)]), st.booleans())
+def test_the_outlook_of_every_leaf(seed, room, hints):
+    bin_, voxels = Bin(room, hints=hints, outlook=True, leaf_holder=4), Voxels(room)
+    for size, density, leaves, chosen in random_play(seed, bin_, ANY_WAY):
+        offer = bin_.offer(size, ANY_WAY, density)
+        rows = bin_.bins.nodes(offer, bin_.bins.leaves(offer)).leaves[:, 6 + 6 * hints :]
+        for row, (x, y, z, a, b, c) in zip(rows, leaves, strict=True):
+            heights = voxels.heights
+            heights[x : x + a, y : y + b] = z + c
+            headrooms, gaps = outlook_by_brute_force(heights, room[2])
+            np.testing.assert_allclose([*row[:10], *row[10:] ** 2], headrooms + gaps, atol=1e-3)
+        voxels.add(chosen)
+
+
+def test_each_bin_of_a_batch_gets_its_own_outlook():
+    boxes = uniform_boxes(2, np.array(LOPSIDED), 1, 4)
+    envs, rng = PackingVectorEnv(3, Rules(outlook=True), boxes, seed=0), np.random.default_rng(0)
+    for _ in range(12):
+        envs.step(rng.integers(envs.observe().num_leaves))
+    alone = [envs.bins.nodes(envs.offers.take(row), envs.leaves.take(row)).leaves for row in np.arange(3)[:, None]]
+    np.testing.assert_array_equal(envs.observe().leaves, np.concatenate(alone))
+
+
 @pytest.mark.parametrize("scheme", ["cp", "ep"])
 def test_an_empty_bin_offers_every_orientation_at_the_origin(scheme):
     leaves = Bin(LOPSIDED, scheme=scheme).leaves((1, 2, 3), ANY_WAY)

@@ -35,7 +35,7 @@ def test_a2c_resumes_exactly(tmp_path):
         {"domain": "cargo", "stability": "support"},
         {"sequences": SEQUENCES, "setting": 3},
         {"num_envs": 1, "num_steps": 1, "leaf_holder": 1, "internal_holder": 0, "total_timesteps": 80},
-        {"hints": False, "shuffle": False, "num_blocks": 2, "ent_coef": 0.01, "gamma": 0.9},
+        {"hints": False, "outlook": True, "shuffle": False, "num_blocks": 2, "ent_coef": 0.01, "gamma": 0.9},
     ],
 )
 def test_options_train_and_evaluate(settings, tmp_path):

@@ -11,6 +11,7 @@ import numpy as np
 from envs.compiled import kernel
 from envs.packing.geometry import SNUGNESS_SIZE, cover_tiles, cut_spaces, drop, orient, snugness, volume_under
 from envs.packing.limits import Limits, make_label, permits, record, within_limits
+from envs.packing.outlook import OUTLOOK_SIZE, describe_outlook
 from envs.packing.schemes import SCHEMES, propose, scramble
 from envs.packing.stability import NONE, RULES, stands
 
@@ -26,11 +27,12 @@ class Rules(NamedTuple):
     internal_holder: int = 80  # a network is shown the newest so many placed boxes; a bin holds any number
     hints: bool = False  # show it each leaf's `snugness` too, and how full the bin is
     least_support: float = 0.0  # a share of the base that must be carried too, whatever the rule of stability
+    outlook: bool = False  # show the network how well the bin would take later boxes after each leaf
 
     @property
     def node_sizes(self) -> tuple[int, int, int]:
         """The columns of Nodes.boxes, .leaves and .items."""
-        return 7, 6 + SNUGNESS_SIZE * self.hints, 4 + 2 * self.hints
+        return 7, 6 + SNUGNESS_SIZE * self.hints + OUTLOOK_SIZE * self.outlook, 4 + 2 * self.hints
 
 
 class Offers(NamedTuple):
@@ -76,7 +78,7 @@ class Nodes(NamedTuple):
     """The packing configuration trees of N offers, end to end without padding. The bin is scaled to a unit cube."""
 
     boxes: np.ndarray  # [sum(num_boxes), 7] both corners and the density
-    leaves: np.ndarray  # [sum(num_leaves), 6 + hints] both corners, as the box would really lie
+    leaves: np.ndarray  # [sum(num_leaves), 6 + hints + outlook] both corners, as the box would really lie
     items: np.ndarray  # [N, 4 + hints] the box's sides and density
     num_boxes: np.ndarray  # [N]
     num_leaves: np.ndarray  # [N]
@@ -145,6 +147,8 @@ class Bins:
         boxes, leaf_rows, items = (np.empty(shape, np.float32) for shape in shapes)
         nodes = Nodes(boxes, leaf_rows, items, num_boxes, leaves.counts.copy())
         _describe(self.contents, Offers(*offers), leaves, self.rules.hints, nodes)
+        if self.rules.outlook:
+            _add_outlook(self.contents, offers.bin, leaves, leaf_rows[:, -OUTLOOK_SIZE:])
         return nodes
 
     def place(self, offers: Offers, placements: np.ndarray) -> None:
@@ -255,6 +259,15 @@ def _describe(bins: Contents, offers: Offers, leaves: Leaves, hints: bool, nodes
         if hints:
             room = float(size[0]) * size[1] * size[2]
             items[n, 4], items[n, 5] = bins.volume[b] / room, 1 - volume_under(tiles, 0, 0, size[0], size[1]) / room
+
+
+@kernel
+def _add_outlook(bins: Contents, indices: np.ndarray, leaves: Leaves, features: np.ndarray) -> None:
+    row = 0
+    for n, b in enumerate(indices):
+        tiles, count = bins.tiles[b, : bins.counts[b, 2]], leaves.counts[n]
+        describe_outlook(tiles, bins.size[b], leaves.placements[n, :count], features[row : row + count])
+        row += count
 
 
 @kernel
