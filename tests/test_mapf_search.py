@@ -18,6 +18,7 @@ from common.errors import UserError
 from envs.mapf import baselines, lacam, search, validator
 from envs.mapf.maps import Generator, Instance, place
 from envs.mapf.refinement import Refinement
+from envs.mapf.restarts import RestartingLacam
 from envs.mapf.worlds import Rules, Worlds
 
 MOVES = (0, 0), (0, 1), (1, 0), (0, -1), (-1, 0)
@@ -85,6 +86,30 @@ def test_under_any_ranking_the_verdict_is_that_of_breadth_first_search(policy):
                 assert_solves(instance, worlds.rows_and_cols(plan))
                 assert len(plan) > steps
     assert 0.1 < np.mean(verdicts) < 0.9
+
+
+def test_restarts_keep_the_verdict():
+    restarted = 0
+    for seed in range(300):
+        instance, rng = small_instance(seed), np.random.default_rng(seed)
+        worlds = Worlds.of([instance], Rules(), rng)
+        searcher = RestartingLacam(search.floor_of(worlds), rng)
+        iterations = next(n for n in itertools.count(0, 37) if searcher.advance(37))
+        restarted += iterations > 2 * searcher._turn_length
+        has_plan = least_steps(instance) is not None
+        assert (searcher.is_solved, searcher.is_unsolvable) == (has_plan, not has_plan), seed
+        if has_plan:
+            assert_solves(instance, worlds.rows_and_cols(searcher.plan()))
+    assert restarted > 10
+
+
+def test_a_short_search_answers_for_one_that_is_stuck():
+    instance = Generator(20, ("random",), (10, 10), (0, 0)).draw(rng := np.random.default_rng(0))
+    worlds = Worlds.of([instance], Rules(), rng)
+    searcher = RestartingLacam(search.floor_of(worlds), rng)
+    searcher._complete.advance = lambda iterations: False
+    assert not searcher.advance(searcher._turn_length) and searcher.advance(searcher._turn_length)
+    assert_solves(instance, worlds.rows_and_cols(searcher.plan()))
 
 
 @settings(max_examples=12)

@@ -12,6 +12,7 @@ from envs.mapf.lacam import Lacam, Ranker
 from envs.mapf.maps import Instance
 from envs.mapf.pibt import UNRANKED, Floor, floor_of
 from envs.mapf.refinement import Refinement, arrivals_in
+from envs.mapf.restarts import RestartingLacam
 from envs.mapf.worlds import NUM_ACTIONS, Rules, Worlds
 
 __all__ = ["Search", "SearchResult", "Status"]
@@ -20,9 +21,9 @@ Status = Literal["solved", "unsolvable", "timeout"]
 
 # Shares of the time limit, by which each phase ends.
 _FIRST_SHARE = 0.2  # without the policy, which is far quicker and so makes sure of an answer
-_POLICY_SHARE = 0.35  # after which the guided search finishes by distances
-_GUIDED_SHARE = 0.5
+_GUIDED_SHARE = 0.35
 _RESTART_SHARE = 0.6  # new searches with other ties, while the plan is longer than --max-steps
+_POLICY_SHARE = 0.1  # of the limit, for which the policy ranks moves; the guided search then finishes by distances
 _PATIENCE = 24  # steps without progress, after which an agent ranks its moves by distance
 
 
@@ -57,22 +58,22 @@ class Search(NamedTuple):
         first_seconds = 0.0
         restart_seconds = _RESTART_SHARE * self.time_limit
 
-        def run(lacam: Lacam, share: float) -> bool:
+        def run(lacam: Lacam | RestartingLacam, share: float) -> bool:
             nonlocal first_seconds
             if _run_until(lacam.advance, began + share * self.time_limit) and lacam.is_solved:
                 first_seconds = first_seconds if plans else time.perf_counter() - began
                 plans[:] = [min([*plans, lacam.plan()], key=self._cost)]
             return lacam.is_unsolvable
 
-        plain = Lacam(floor, rng)
+        plain = RestartingLacam(floor, rng)
         is_unsolvable = run(plain, _FIRST_SHARE if self.policy else 1)
         if self.policy and not is_unsolvable and not (plans and _is_optimal(floor, plans[0])):
-            ranker = _ranker_of(self.policy, worlds, rng, deadline=began + _POLICY_SHARE * self.time_limit)
+            ranker = _ranker_of(self.policy, worlds, rng, time.perf_counter() + _POLICY_SHARE * self.time_limit)
             is_unsolvable = run(Lacam(floor, rng, ranker), _GUIDED_SHARE)
         if not (plans or is_unsolvable):
             is_unsolvable = run(plain, 1)
         while plans and len(plans[0]) > self.max_steps + 1 and time.perf_counter() < began + restart_seconds:
-            run(Lacam(floor, rng), _RESTART_SHARE)
+            run(RestartingLacam(floor, rng), _RESTART_SHARE)
 
         plan = plans[0] if plans else floor.starts[None]
         if plans and Refinement.fits(floor, plan):
