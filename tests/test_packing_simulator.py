@@ -120,14 +120,17 @@ def test_what_the_network_is_shown(seed):
 
 def outlook_by_brute_force(heights, ceiling):
     centres = [(2 * np.arange(10) + 1) * side // 20 for side in heights.shape]
-    cells, headrooms, gaps = heights[np.ix_(*centres)] / ceiling, [], []
+    cells, columns = heights[np.ix_(*centres)] / ceiling, []
     for long, short in [(a, b) for a in range(2, 6) for b in range(2, a + 1)]:
-        views = [np.lib.stride_tricks.sliding_window_view(cells, shape) for shape in ((long, short), (short, long))]
-        under = np.concatenate([view.reshape(-1, long * short) for view in views])
-        top = under.max(1)
-        headrooms.append(1 - top[(under == top[:, None]).mean(1) >= 0.5].min(initial=1))
-        gaps.append((top - under.mean(1))[top < 1].min(initial=1))
-    return headrooms, gaps
+        views = [np.lib.stride_tricks.sliding_window_view(turned, (long, short)) for turned in (cells, cells.T)]
+        under = np.concatenate(views).reshape(-1, long, short)
+        top = under.max((1, 2))
+        x, y = np.ogrid[1 - long : long : 2, 1 - short : short : 2]  # from the footprint's centre
+        carried = [((under == top[:, None, None]) & half).any((1, 2)) for half in (x <= 0, x >= 0, y <= 0, y >= 0)]
+        stands = np.all(carried, axis=0) & (top < 1)
+        gaps = top - under.mean((1, 2))
+        columns.append((1 - top[stands].min(initial=1), gaps[stands].min(initial=1), stands.sum() / 200))
+    return np.transpose(columns).ravel()
 
 
 @given(SEEDS, st.sampled_from([LOPSIDED, (10, 10, 10), (13, 4, 6)]), st.booleans())
@@ -139,8 +142,8 @@ def test_the_outlook_of_every_leaf(seed, room, hints):
         for row, (x, y, z, a, b, c) in zip(rows, leaves, strict=True):
             heights = voxels.heights
             heights[x : x + a, y : y + b] = z + c
-            headrooms, gaps = outlook_by_brute_force(heights, room[2])
-            np.testing.assert_allclose([*row[:10], *row[10:] ** 2], headrooms + gaps, atol=1e-3)
+            expected = outlook_by_brute_force(heights, room[2])
+            np.testing.assert_allclose([*row[:10], *row[10:] ** 2], expected, atol=1e-3)
         voxels.add(chosen)
 
 

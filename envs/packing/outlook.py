@@ -1,13 +1,14 @@
 """The features of --outlook: how well a bin would take later boxes, once the current one lies at a leaf.
 
 The height map is sampled on 10 x 10 cells. A footprint of 2 to 5 cells a side is tried at every position, both ways
-round. Each of the ten footprints gives two features, as shares of the bin's height:
+round. It stands where it is below the ceiling and is carried in its left, right, front and back halves, which hold
+the middle row too. Each of the ten footprints gives three features between 0 and 1:
 
-    headroom   above the lowest position at which half of the footprint is carried; 0 if there is none
-    gap        the least mean gap under the footprint, at a position below the ceiling; 1 if there is none
+    headroom   above the lowest position at which it stands, as a share of the bin's height; 0 if there is none
+    gap        the root of the least mean gap under it at such a position, likewise; 1 if there is none
+    choice     the root of the number of such positions, over the 200 that two turns on all cells would give
 
-A window is a rectangle of cells. Its columns are TOP (the greatest height), COUNT (of cells that high) and TOTAL (of
-the heights). Windows at all positions grow together in flat rows, which the compiler vectorises.
+A window is a rectangle of cells. Those of one size lie in a flat row, by their first cell, so the loops vectorise.
 """
 
 import numpy as np
@@ -16,34 +17,40 @@ from envs.compiled import helper, inline, kernel
 
 __all__ = ["OUTLOOK_SIZE", "describe_outlook"]
 
-OUTLOOK_SIZE = 20
+_FOOTPRINTS = 10
+OUTLOOK_SIZE = 3 * _FOOTPRINTS
 
 _CELLS = 10  # along a side of the floor
 _LONGEST = 5  # side of a footprint
 _ROW = 16  # cells in a row of the flat map, with the wall that ends it
 _CEILING = 1000  # heights are in thousandths
-_TOP, _COUNT, _TOTAL = range(3)
 
 
 @kernel
 def describe_outlook(tiles: np.ndarray, bin_size: np.ndarray, placements: np.ndarray, features: np.ndarray) -> None:
-    """Fill `features` [C, 20] for the placements [C, 6] in one bin: ten headrooms, and then the roots of ten gaps."""
+    """Fill `features` [C, 30] for the placements [C, 6] in one bin."""
     before = np.full(_ROW * (_CELLS + _LONGEST), _CEILING, np.int16)
     for x1, y1, z, x2, y2 in tiles:
         _cover(before, bin_size, x1, y1, x2, y2, z)
-    cells = np.ones((3, len(before)), np.int16)  # the windows of one cell
-    strips, windows = np.empty_like(cells), np.empty_like(cells)
+    tops = np.zeros((_LONGEST + 1, _LONGEST + 1, len(before)), np.int16)  # [length, width, cell] the greatest height
+    totals = np.zeros_like(tops)  # the sum of the heights
     for leaf, (x, y, z, length, width, height) in enumerate(placements):
         heights = before.copy()
         _cover(heights, bin_size, x, y, x + length, y + width, z + height)
-        for cell in range(len(heights)):
-            cells[_TOP, cell] = cells[_TOTAL, cell] = heights[cell]
-        _try_footprints(cells, strips, windows, features[leaf])
+        _measure_windows(heights, tops, totals)
+        for long in range(2, _LONGEST + 1):
+            for short in range(2, long + 1):
+                lowest, gap, count = _try_footprint(tops, totals, long, short)
+                lowest_turned, gap_turned, count_turned = _try_footprint(tops, totals, short, long)
+                column = (long - 2) * (long - 1) // 2 + short - 2
+                features[leaf, column] = 1 - min(lowest, lowest_turned) / _CEILING
+                features[leaf, column + _FOOTPRINTS] = np.sqrt(min(gap, gap_turned) / (_CEILING * long * short))
+                features[leaf, column + 2 * _FOOTPRINTS] = np.sqrt((count + count_turned) / (2 * _CELLS**2))
 
 
 @helper
 def _cover(heights: np.ndarray, bin_size: np.ndarray, x1: int, y1: int, x2: int, y2: int, z: int) -> None:
-    """Raise the cells whose centres lie in this rectangle to z."""
+    """Set the cells whose centres lie in this rectangle to z."""
     for i in range(_first_cell(x1, bin_size[0]), _first_cell(x2, bin_size[0])):
         for j in range(_first_cell(y1, bin_size[1]), _first_cell(y2, bin_size[1])):
             heights[i * _ROW + j] = _CEILING * z // bin_size[2]
@@ -56,50 +63,41 @@ def _first_cell(position: int, side: int) -> int:
 
 
 @helper
-def _try_footprints(cells: np.ndarray, strips: np.ndarray, windows: np.ndarray, features: np.ndarray) -> None:
-    headrooms, gaps = features[: OUTLOOK_SIZE // 2], features[OUTLOOK_SIZE // 2 :]
-    headrooms[:], gaps[:] = 0, 1
-    _clear(strips)
+def _measure_windows(heights: np.ndarray, tops: np.ndarray, totals: np.ndarray) -> None:
+    """A window is a smaller one and a further part. Those with a side of 0 stay 0."""
     for width in range(1, _LONGEST + 1):
-        _grow(strips, cells, width - 1)
-        _clear(windows)
-        for length in range(1, _LONGEST + 1 if width > 1 else 0):
-            _grow(windows, strips, (length - 1) * _ROW)
-            if length > 1:
-                short, long = min(length, width) - 2, max(length, width) - 2
-                footprint = long * (long + 1) // 2 + short
-                headroom, gap = _best_positions(windows, length * width)
-                headrooms[footprint] = max(headrooms[footprint], headroom)
-                gaps[footprint] = min(gaps[footprint], np.sqrt(gap))
+        _extend_top(tops[1, width], tops[1, width - 1], heights[width - 1 :])
+        _extend_total(totals[1, width], totals[1, width - 1], heights[width - 1 :])
+        for length in range(2, _LONGEST + 1):
+            last_row = (length - 1) * _ROW
+            _extend_top(tops[length, width], tops[length - 1, width], tops[1, width, last_row:])
+            _extend_total(totals[length, width], totals[length - 1, width], totals[1, width, last_row:])
 
 
 @inline
-def _clear(windows: np.ndarray) -> None:
-    for column in range(3):  # assigning to a slice is many times slower
-        for i in range(windows.shape[1]):
-            windows[column, i] = 0
+def _extend_top(top: np.ndarray, smaller: np.ndarray, part: np.ndarray) -> None:
+    for cell in range(len(part)):
+        top[cell] = max(smaller[cell], part[cell])
 
 
 @inline
-def _grow(windows: np.ndarray, parts: np.ndarray, offset: int) -> None:
-    """Add to each window the part that begins `offset` cells further on. As one loop, this would not be vectorised."""
-    shift, size = np.uint64(offset), np.uint64(windows.shape[1] - offset)  # unsigned, so no index can wrap around
-    for i in range(size):
-        top, part_top = windows[_TOP, i], parts[_TOP, i + shift]
-        windows[_COUNT, i] = windows[_COUNT, i] * (top >= part_top) + parts[_COUNT, i + shift] * (part_top >= top)
-    for i in range(size):
-        windows[_TOP, i] = max(windows[_TOP, i], parts[_TOP, i + shift])
-    for i in range(size):
-        windows[_TOTAL, i] += parts[_TOTAL, i + shift]
+def _extend_total(total: np.ndarray, smaller: np.ndarray, part: np.ndarray) -> None:
+    for cell in range(len(part)):
+        total[cell] = smaller[cell] + part[cell]
 
 
-@inline
-def _best_positions(windows: np.ndarray, area: int) -> tuple[float, float]:
-    lowest, least_gap = np.int16(_CEILING), np.int16(_CEILING * area)
-    no_gap, half = least_gap, np.int16((area + 1) // 2)
-    for i in range(_CELLS * _ROW):
-        top = windows[_TOP, i]
-        gap = np.int16(top * area - windows[_TOTAL, i])
-        lowest = min(lowest, top if windows[_COUNT, i] >= half else np.int16(_CEILING))
-        least_gap = min(least_gap, gap if top < _CEILING else no_gap)
-    return 1 - lowest / _CEILING, least_gap / no_gap
+@helper
+def _try_footprint(tops: np.ndarray, totals: np.ndarray, length: int, width: int) -> tuple[int, int, int]:
+    """Of the positions at which it stands: the lowest, the least room lost under it, and their number."""
+    left, front = tops[(length + 1) // 2, width], tops[length, (width + 1) // 2]
+    right, back = left[length // 2 * _ROW :], front[width // 2 :]
+    top, total, area = tops[length, width], totals[length, width], length * width
+    ceiling, all_room = np.int16(_CEILING), np.int16(_CEILING * area)
+    lowest, least_lost, count = ceiling, all_room, np.int16(0)
+    for cell in range(_CELLS * _ROW):
+        stands = (top[cell] < ceiling) & (left[cell] == right[cell]) & (front[cell] == back[cell])
+        lost = np.int16(top[cell] * area - total[cell])
+        lowest = min(lowest, top[cell] if stands else ceiling)
+        least_lost = min(least_lost, lost if stands else all_room)
+        count = np.int16(count + stands)
+    return int(lowest), int(least_lost), int(count)
