@@ -61,9 +61,9 @@ __all__ = ["Args", "EvalArgs", "Packer", "evaluate", "main", "train"]
 PRESETS: dict[str, dict[str, Any]] = {
     "paper": dict(checkpoint_every=None),
     "cpu": dict(
-        hints=True, width=32, hidden_size=64,
-        total_timesteps=3_000_000, final_step_scale=0.0,
-        kl_clip=0.004, momentum=0.5, statistics_decay=0.95,
+        hints=True, outlook=True, width=32, hidden_size=64,
+        total_timesteps=3_000_000, num_steps=16, log_every=3, final_step_scale=0.0,
+        kl_clip=0.01, momentum=0.5, statistics_decay=0.95,
     ),
     "smoke": dict(
         leaf_holder=20, hints=True, width=16, hidden_size=16,
@@ -278,10 +278,11 @@ def make_envs(args: Args, saved: Tensors | None = None) -> PackingVectorEnv:
     Leaf expansion (`propose` in envs/packing/schemes.py) and stability (`stands` in envs/packing/stability.py).
 
     Observation: `Nodes`, with one row of features for each node of all B trees, in a bin scaled to the unit cube.
-        boxes       [sum(num_boxes), 7]           internal nodes: a placed box's two corners and its density
-        leaves      [sum(num_leaves), 6 + hints]  leaf nodes: the two corners that the current box would have there
-        items       [B, 4 + hints]                the current item: the box's sides and density
+        boxes       [sum(num_boxes), 7]         internal nodes: a placed box's two corners and its density
+        leaves      [sum(num_leaves), 6 + ...]  leaf nodes: the two corners that the current box would have there
+        items       [B, 4 + ...]                the current item: the box's sides and density
         num_boxes, num_leaves  [B]  how many of those rows each tree has
+        --hints adds columns to the leaves and the items, and --outlook to the leaves.
     Action: the index of a leaf.
     Reward: 10 * the box's volume / the bin's volume. An episode ends when the next box has no leaf.
     """

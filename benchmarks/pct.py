@@ -92,14 +92,16 @@ def large_file() -> dict[str, Any]:
 
 
 def optimizers(picture: Path, steps: int = 192_000, seeds: tuple[int, ...] = (0, 1, 2)) -> dict[str, Any]:
-    """ACKTR and A2C on one core. A2C's steps are cheaper, so it gets a tenth more of them."""
+    """ACKTR and A2C on one core, with the original's five steps an update. A2C's steps are cheaper, so it gets more."""
     from plainrl.plot import PlotArgs, plot
 
+    shared = "--preset cpu --no-outlook --num-steps 5 --log-every 10 --eval-every 0"
     with tempfile.TemporaryDirectory() as folder:
         for name, budget in (("acktr", steps), ("a2c", steps * 11 // 10)):
             for seed in seeds:
                 flags = "--optimizer", name, "--total-timesteps", budget, "--seed", seed, "--num-threads", 1
-                _run("--preset", "cpu", "--eval-every", 0, "--run-dir", Path(folder, f"{name}-{seed}"), *flags)
+                trust_region = ("--kl-clip", 0.004) if name == "acktr" else ()
+                _run(*shared.split(), "--run-dir", Path(folder, f"{name}-{seed}"), *flags, *trust_region)
         runs = tuple(sorted(Path(folder).iterdir()))
         return {"table": plot(PlotArgs(runs, picture, against="time", points=20)).splitlines()}
 

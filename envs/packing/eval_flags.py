@@ -13,13 +13,14 @@ _SOURCE_OF_BOXES = ("bin", "min_side", "max_side", "items", "sequences")
 
 
 def bundled_policy_name(args: Any, own_boxes: bool) -> str:
-    """The task of the bundled policy that suits the eval flags `args`, such as "discrete2" or "cargo"."""
+    """The bundled policy that suits the eval flags `args`, such as "discrete2" or "cargo"."""
     domain = args.domain or "discrete"
     if args.sequences and not args.domain:
         domain = sequences_domain(Path(args.sequences))
     if domain == "cargo" or (own_boxes and not args.setting):
         return "cargo"
-    return f"{domain}{args.setting or 2}"
+    is_papers_task = domain == "discrete" and not (own_boxes or args.bin)  # the outlook's cells are then the bin's own
+    return f"{domain}{args.setting or 2}{'_outlook' * is_papers_task}"
 
 
 def with_eval_flags(trained: Mapping[str, Any], args: Any, own_boxes: bool) -> dict[str, Any]:
