@@ -22,7 +22,7 @@ import meta_rl_amago_style as meta
 import pct_acktr as pct
 import plainrl
 import ppo_trxl_jax as ppo
-from common.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
+from common.checkpoint import Checkpoint, load_checkpoint, peek_checkpoint, save_checkpoint
 from common.errors import UserError
 from common.replay import ACTION, OBSERVATION, REWARD
 from envs.lake.lakes import NEW_ATTEMPT
@@ -323,3 +323,11 @@ def test_saved_spaces_read_a_vector_environments_observations_as_gymnasium_flatt
     assert (loaded.observations.batch_size(samples[0]), loaded.observations.batch_size(batch)) == (None, 3)
     for row, sample in enumerate(samples):
         assert_array_equal(loaded.observations.encode(batch, row)[0], np.float32(spaces.flatten(observed, sample)))
+
+
+@pytest.mark.parametrize("path", sorted(PRETRAINED.glob("*.safetensors")), ids=lambda path: path.stem)
+def test_a_bundled_policy_is_tied_to_no_version_of_its_script(path):
+    """Otherwise, after any edit of the script, loading it would warn of another version, or import a cached one."""
+    header = peek_checkpoint(path)
+    assert not header.progress.get("script")
+    assert load_checkpoint(path, header.method).tensors
