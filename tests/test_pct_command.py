@@ -53,7 +53,7 @@ def test_training_on_a_users_boxes_from_another_runs_weights(tmp_path):
     assert np.array_equal(*(latest(tmp_path / run)["params/critic.weight"] for run in "ab"))
 
 
-@pytest.mark.parametrize(("setting", "least"), [(1, 0.77), (2, 0.88), (3, 0.77)])
+@pytest.mark.parametrize(("setting", "least"), [(1, 0.77), (2, 0.89), (3, 0.77)])
 def test_the_bundled_policies_on_the_fixed_sequences(setting, least):
     result = pct.evaluate(pct.EvalArgs(sequences=SEQUENCES, setting=setting))
     assert result["episodes"] == 500 and result["score"] > least
