@@ -200,6 +200,8 @@ class Args(RunArgs):
     """weight of the cross-entropy with the teacher's actions; on its steps it replaces the policy and value losses"""
     shield_share: Annotated[float, Range(0, 1)] = 0.0
     """share of the worlds whose actions pass the collision shield (PIBT), as under eval --shield"""
+    correction_coef: Annotated[float, Range(0, 1e3)] = 0.0
+    """weight of the cross-entropy with the actions that the shield played instead of the policy's first choice"""
 
     # Parallelism
     num_workers: Annotated[int | None, Range(0, 4096)] = None
@@ -217,7 +219,7 @@ class Args(RunArgs):
     may_change: ClassVar = (*RunArgs.may_change, "total_timesteps", "num_workers", "num_threads")
     per_launch: ClassVar = (*RunArgs.per_launch, "ray_address")
     if_not_saved: ClassVar = dict(  # values for flags that an older checkpoint lacks
-        swap_hints=False, imitation_timesteps=0, repair_after=0, shield_share=0.0,
+        swap_hints=False, imitation_timesteps=0, repair_after=0, shield_share=0.0, correction_coef=0.0,
     )  # fmt: skip
     inherited: ClassVar = {
         "load_model": Inherited(
@@ -247,6 +249,7 @@ class Args(RunArgs):
             Needs("--network paper", self.network == "paper", "num_heads"),
             Needs("--svo fixed", self.svo == "fixed", "svo_level"),
             Needs("a teacher", self.imitation_timesteps or self.repair_after, "imitation_coef"),
+            Needs("--shield-share", self.shield_share, "correction_coef"),
             Needs("--maps random", "random" in self.maps, "density"),
             Needs("--maps warehouse", "warehouse" in self.maps, "warehouse_blocks"),
             Needs("--maps random, house or maze", {"random", "house", "maze"} & set(self.maps), "sides"),
@@ -666,6 +669,7 @@ def smp3o_loss(
     policy_loss = -(on_policy * surrogate[..., ACTION]).mean()
     svo_loss = -(svo_mask * surrogate[..., SVO]).mean()
     imitation_loss = -(batch.taught * action_log_prob).mean()
+    correction_loss = -correction_log_prob(batch.fallbacks, action_log_probs).mean()
 
     action_entropy = entropy(action_log_probs).mean()
     svo_entropy = (svo_mask * entropy(svo_log_probs)).mean()
@@ -689,6 +693,7 @@ def smp3o_loss(
         + args.valid_coef * valid_loss
         + args.blocking_coef * blocking_loss
         + args.imitation_coef * imitation_loss
+        + args.correction_coef * correction_loss
     )
     with torch.no_grad():
         approx_kl = (ratio - 1 - log_ratio)[..., ACTION].mean()
@@ -704,6 +709,7 @@ def smp3o_loss(
         "valid_loss": valid_loss,
         "blocking_loss": blocking_loss,
         "imitation_loss": imitation_loss,
+        "correction_loss": correction_loss,
         "total": total,
         "approx_kl": approx_kl,
         "clipfrac": is_clipped.float().mean(),
@@ -724,6 +730,16 @@ def fallback_log_prob(action: Tensor, fallbacks: Tensor, log_probs: Tensor) -> T
         action = fallback.clamp(min=0).long()
         total = total + (fallback >= 0) * log_prob_of(action, log_probs)
     return total
+
+
+def correction_log_prob(fallbacks: Tensor, log_probs: Tensor) -> Tensor:  # [...]
+    """Of the action that the shield played instead of the first choice, which is the last that it tried; else 0."""
+    count = (fallbacks >= 0).sum(-1)
+    last = torch.zeros_like(count)
+    for fallback in fallbacks.unbind(-1):
+        last = torch.where(fallback >= 0, fallback, last)
+    was_played = (count > 0) & (count < NUM_ACTIONS - 1)  # if it tried every action, the last may have failed too
+    return was_played * log_prob_of(last, log_probs)
 
 
 def entropy(log_probs: Tensor) -> Tensor:  # [..., choices] -> [...]

@@ -131,6 +131,33 @@ def test_what_the_shield_tried_is_as_frequent_as_its_likelihood_says():
     assert not (outcome.blamed | outcome.hit_wall).any()
 
 
+@given(crowds())
+def test_a_correction_is_the_action_that_the_shield_played_instead(crowd):
+    env, rng = episodes_of(crowd[0]), crowd[1]
+    shape = (1, len(crowd[0].starts), 5)
+    log_probs = torch.from_numpy(rng.normal(size=shape).astype(np.float32)).log_softmax(-1)
+    frame, absent = rng.random(shape).argsort(-1), Teacher(env, everywhere=False, patience=0)
+    args, has_shield = smoke(shield_share=1.0), np.ones(1, bool)
+    moves = mapf.choose_moves(args, env.worlds, absent, has_shield, frame, log_probs.numpy(), rng)
+
+    found = mapf.correction_log_prob(torch.from_numpy(moves.fallbacks), log_probs)
+    for agent in range(shape[1]):
+        played = frame[0, agent].tolist().index(moves.world_action[0, agent])
+        is_corrected = played != moves.action[0, agent] and -1 in moves.fallbacks[0, agent]
+        assert found[0, agent] == (log_probs[0, agent, played] if is_corrected else 0)
+
+
+def test_the_correction_loss_joins_the_total_by_its_weight():
+    worker = mapf.RolloutWorker(smoke(shield_share=1.0))
+    batch = named_arrays.as_tensors(worker.run_task(snapshot(params=worker.network), {}, 0, 0).batch, "cpu")
+    without, weighted = (
+        mapf.accumulate_gradient(smoke(shield_share=1.0, correction_coef=coef), worker.network, batch)
+        for coef in (0, 2)
+    )
+    assert without["correction_loss"] > 0.1
+    assert_allclose(weighted["total"] - without["total"], 2 * without["correction_loss"], atol=1e-5)
+
+
 def test_a_run_with_all_three_keeps_its_ratios_and_resumes_exactly(tmp_path):
     flags = dict(imitation_timesteps=48, repair_after=2, shield_share=0.5, max_steps=20)
     mapf.train(smoke(**flags, run_dir=tmp_path / "whole", total_timesteps=240))

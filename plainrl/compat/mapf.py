@@ -225,21 +225,21 @@ def workers(args: Args, waiting: Callable[[], None] = lambda: None) -> Iterator[
 # ------------------------------------------------------------------------------------------------------- learning
 
 
-def _without_imitation(terms: dict[str, Any]) -> dict[str, Any]:
-    return {name: term for name, term in terms.items() if not name.endswith("imitation_loss")}
+def _released_terms(terms: dict[str, Any]) -> dict[str, Any]:
+    return {name: term for name, term in terms.items() if not name.endswith(("imitation_loss", "correction_loss"))}
 
 
 def ppo_loss(args: Args, prediction: Prediction, steps: Steps, scaled_advantage: Tensor) -> dict[str, Tensor]:
     """Here `steps.chosen` holds the weights of the levels."""
     batch = _as_batch(None, steps._replace(chosen=steps.chosen != 0))
     terms = script.smp3o_loss(args, script.NetworkOutput(*prediction), batch, scaled_advantage, steps.chosen)
-    return _without_imitation(terms)
+    return _released_terms(terms)
 
 
 def minibatch_gradient(
     args: Args, network: Network, seen: Observation, steps: Steps, waiting: Callable[[], None] = lambda: None
 ) -> dict[str, Tensor]:
-    return _without_imitation(script.accumulate_gradient(args, _adapted(network), _as_batch(seen, steps), waiting))
+    return _released_terms(script.accumulate_gradient(args, _adapted(network), _as_batch(seen, steps), waiting))
 
 
 def join(parts: Sequence[Any], device: torch.device) -> Any:
@@ -256,7 +256,7 @@ def update(
 ) -> dict[str, float]:
     torch.set_num_threads(args.num_threads or machine.default_threads())
     batch = named_arrays.concatenate([_as_batch(each.seen, each.steps) for each in rollouts])
-    return _without_imitation(script.ppo_update(args, _adapted(network), optimizer, batch, iteration, tick))
+    return _released_terms(script.ppo_update(args, _adapted(network), optimizer, batch, iteration, tick))
 
 
 def rollout_metrics(rollouts: Sequence[Rollout]) -> dict[str, float]:
