@@ -1220,7 +1220,8 @@ def estimate_memory(args: Args) -> memory_estimate.MemoryNeeds:
 
 # ----------------------------------------------------------------------------------------------------- evaluation
 
-_PRETRAINED = BUNDLED_POLICIES / "mapf_swaps.safetensors"
+_PRETRAINED = BUNDLED_POLICIES / "mapf_knots.safetensors"
+_PRETRAINED_LIFELONG = BUNDLED_POLICIES / "mapf_swaps.safetensors"  # better in traffic that never comes to rest
 
 
 def make_policy(args: Args, network: ActorCritic, sample: bool) -> Policy:
@@ -1252,13 +1253,15 @@ def score_actions(log_probs: np.ndarray, frame: np.ndarray, sample: bool, rng: n
 
 
 def evaluate(args: EvalArgs) -> dict[str, Any]:
-    checkpoint = load_checkpoint(Path(args.checkpoint or _PRETRAINED), Args.method)
+    bundled = _PRETRAINED_LIFELONG if args.lifelong else _PRETRAINED
+    checkpoint = load_checkpoint(Path(args.checkpoint or bundled), Args.method)
     train_args = Args.from_settings(checkpoint.settings)
     policy = None
     if args.runs_network:
         network = build_network(train_args, checkpoint.tensors).to(pick_device(args.device))
         policy = make_policy(train_args, network, sample=args.sample and not args.searches)
-    return run_evaluation(args, train_args.generator, train_args.rules, policy)
+    task = train_args if args.checkpoint else Args(preset="cpu")  # a bundled policy's last maps may be tiny
+    return run_evaluation(args, task.generator, train_args.rules, policy)
 
 
 def make_trained_policy(checkpoint: Checkpoint, deterministic: bool) -> Fleet:

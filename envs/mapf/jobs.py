@@ -64,7 +64,8 @@ class EvalSettings:
 
     # Where the instances come from
     maps: tuple[str, ...] | None = None
-    """kinds of map to generate, or .map files; by default as in training"""
+    """kinds of map to generate, or .map files; by default as in training, which without --checkpoint means as in
+    the cpu preset"""
     sides: tuple[int, int] | None = None
     """smallest and largest side of a generated map; by default as in training"""
     density: tuple[float, float] | None = None
