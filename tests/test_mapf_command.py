@@ -238,3 +238,12 @@ def test_the_bundled_policy_beats_the_baselines():
 def test_wrong_flags_are_named_before_anything_is_written(words, named, command, tmp_path):
     status, _, err = command(words)
     assert status == 2 and named in err and not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(("lifelong", "name"), [(False, "mapf_knots"), (True, "mapf_swaps")])
+def test_each_kind_of_task_gets_its_bundled_policy_on_the_cpu_presets_maps(lifelong, name):
+    task = dict(episodes=3, max_steps=30, lifelong=lifelong)
+    maps = dict(num_agents=24, maps=("random", "maze"), sides=(10, 18), density=(0.1, 0.35))
+    default = mapf.evaluate(mapf.EvalArgs(**task))
+    named = mapf.evaluate(mapf.EvalArgs(checkpoint=f"pretrained/{name}.safetensors", **task, **maps))
+    assert (default["score"], default["collisions"]) == (named["score"], named["collisions"])
