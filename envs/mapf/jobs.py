@@ -54,7 +54,7 @@ class EvalSettings:
     lifelong: bool = False
     """give each agent a new goal on arrival; the score is then goals per step"""
     num_agents: Annotated[int | None, Range(1, MAX_AGENTS)] = None
-    """number of agents; by default all in the file, or as many as in training"""
+    """number of agents; by default all in the file, else as for --checkpoint, else the cpu preset's"""
     max_steps: Annotated[int | None, Range(1, 100_000)] = None
     """step limit of an episode; by default 512, or four times the longest distance if that is more; none in a search"""
     episodes: Annotated[int | None, Range(1, 100_000)] = None
@@ -64,12 +64,11 @@ class EvalSettings:
 
     # Where the instances come from
     maps: tuple[str, ...] | None = None
-    """kinds of map to generate, or .map files; by default as in training, which without --checkpoint means as in
-    the cpu preset"""
+    """kinds of map to generate, or .map files; by default as for --checkpoint, else the cpu preset's"""
     sides: tuple[int, int] | None = None
-    """smallest and largest side of a generated map; by default as in training"""
+    """smallest and largest side of a generated map; by default as for --checkpoint, else the cpu preset's"""
     density: tuple[float, float] | None = None
-    """smallest and largest share of walls in a random map; by default as in training"""
+    """smallest and largest share of walls in a random map; by default as for --checkpoint, else the cpu preset's"""
     instances: Path | None = None
     """fixed set of instances to score: JSON lines with grid, starts and goals"""
     map: Path | None = None
