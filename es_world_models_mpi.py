@@ -51,24 +51,14 @@ from torch.nn import functional
 from common import machine
 from common.checkpoint import BUNDLED_POLICIES, Checkpoint, Tensors, load_checkpoint, named
 from common.errors import import_optional, require
-from common.files import check_output_path
-from common.idle_flags import Needs, note_idle_flags
-from common.memory_estimates.world_models import require_memory
+from common.files import check_output_path, save_gif
+from common.flags import Count, Inherited, JsonObject, Needs, Range, RunArgs, Seed, check_fields, note_idle_flags
+from common.machine import idle_worker_notes
 from common.messages import progress_bar, say
 from common.mpi_launch import launch_ranks, must_launch_ranks
-from common.pictures import save_gif
-from common.released import keep_released_names
-from common.settings import Count, Inherited, JsonObject, Range, RunArgs, Seed, check_fields
-from common.stages import StagedRun, chunks, open_staged_run
-from common.task_counts import idle_worker_notes
-from common.torch_tools.agent_parts import PARTS, digest_of, load_part, load_pretrained_parts, mark_finished
-from common.torch_tools.devices import pick_device, seeded, threads
-from common.torch_tools.lstm import LSTM
-from common.torch_tools.rank_pool import RankPool, open_ranks
-from common.torch_tools.state import restore, snapshot, store_as
-from common.torch_tools.summaries import describe, mean_losses
-from envs.own.naming import env_changes
-from envs.own.trained_policy import Act, Inputs, TrainedPolicy
+from common.torch_tools import describe, mean_losses, pick_device, restore, seeded, snapshot, store_as, threads
+from envs.gym.naming import env_changes
+from envs.gym.trained_policy import Act, Inputs, TrainedPolicy
 from envs.pixels.catalog import find_game, game_saved_in, require_same_spaces, workers_for
 from envs.pixels.dataset import Dataset, EpisodeFiles, require_disk_space
 from envs.pixels.game_pool import closing_games, reset_games
@@ -76,6 +66,11 @@ from envs.pixels.interface import Game
 from envs.pixels.players import epsilon_greedy, make_collector, play_baseline, side_by_side
 from envs.pixels.scores import Scores, summarise
 from envs.pixels.spec import GameSpec
+from extras.world_models.agent_parts import PARTS, digest_of, load_part, load_pretrained_parts, mark_finished
+from extras.world_models.lstm import LSTM
+from extras.world_models.memory_estimate import require_memory
+from extras.world_models.rank_pool import RankPool, open_ranks
+from extras.world_models.stages import StagedRun, chunks, open_staged_run
 
 __all__ = ["Args", "EvalArgs", "evaluate", "main", "train"]
 
@@ -2435,8 +2430,6 @@ def make_trained_policy(checkpoint: Checkpoint, deterministic: bool) -> TrainedP
 def main() -> None:
     run_command(Args, train, EvalArgs, evaluate)
 
-
-keep_released_names(__name__)  # lets programs import this file's earlier names; a copy does not need it
 
 if __name__ == "__main__":
     main()

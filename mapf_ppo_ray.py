@@ -39,24 +39,18 @@ answer_help_early(globals(), extra="mapf")  # so that --help does not wait for t
 
 import numpy as np
 import torch
+from common.memory_estimates import mapf as memory_estimate
 from torch import Tensor, nn
 from torch.nn import functional
 
 from common import machine
 from common.checkpoint import BUNDLED_POLICIES, Checkpoint, Tensors, load_checkpoint, named
 from common.errors import require
-from common.idle_flags import Needs
-from common.memory_estimates import mapf as memory_estimate
-from common.ray_session import connect_to_ray, planned_workers, wait_until_done, workers_that_fit
-from common.released import keep_released_names
+from common.flags import Count, Device, Inherited, Needs, Range, RunArgs, require_multiple
+from common.ray_tools import connect_to_ray, planned_workers, wait_until_done, workers_that_fit
 from common.run import open_run, starting_weights
-from common.settings import Count, Device, Inherited, Range, RunArgs, require_multiple
-from common.torch_tools import named_arrays
+from common.torch_tools import named_arrays, pick_device, seeded, threads, to_floats
 from common.torch_tools import state as torch_state
-from common.torch_tools.convolution import ToomCookConv2d, max_pool2d
-from common.torch_tools.devices import pick_device, seeded, threads
-from common.torch_tools.linear import ConcatLinear
-from common.torch_tools.summaries import to_floats
 from envs.mapf.baselines import Policy, shield_and_tries
 from envs.mapf.charts import episode_charts, level_histogram
 from envs.mapf.episodes import STATISTICS, Episodes
@@ -66,6 +60,8 @@ from envs.mapf.maps import Generator
 from envs.mapf.teacher import Teacher
 from envs.mapf.views import NUM_PLANES, VECTOR_SIZE
 from envs.mapf.worlds import NUM_ACTIONS, NUM_LEVELS, PROSOCIAL, Observation, Rules, Worlds
+from extras.mapf.convolution import ToomCookConv2d, max_pool2d
+from extras.mapf.linear import ConcatLinear
 
 __all__ = ["Args", "EvalArgs", "evaluate", "main", "train"]
 
@@ -1279,8 +1275,6 @@ def unsolved(result: Mapping[str, Any]) -> bool:
 def main() -> None:
     run_command(Args, train, EvalArgs, evaluate, failed=unsolved)
 
-
-keep_released_names(__name__)  # lets programs import this file's earlier names; a copy does not need it
 
 if __name__ == "__main__":
     main()

@@ -47,23 +47,20 @@ from torch.nn.utils import parametrize
 
 from common.checkpoint import BUNDLED_POLICIES, Checkpoint, Tensors, load_checkpoint, named
 from common.errors import require
-from common.idle_flags import Needs, note_idle_flags
-from common.memory_estimates.meta_rl import require_memory
-from common.released import keep_released_names
-from common.replay import ReplayBuffer
+from common.flags import Count, Device, Inherited, JsonObject, Needs, Range, RunArgs, note_idle_flags, require_multiple
 from common.run import open_run, starting_weights
-from common.settings import Count, Device, Inherited, JsonObject, Range, RunArgs, require_multiple
+from common.torch_tools import free_memory, pick_device, seeded, to_floats, upload
 from common.torch_tools import state as torch_state
-from common.torch_tools.devices import free_memory, pick_device, seeded, upload
-from common.torch_tools.distributed import Ranks, sum_gradients_over_ranks, sum_over_ranks, torchrun_ranks
-from common.torch_tools.gru import FastGRU, Packing
-from common.torch_tools.summaries import to_floats
-from common.trial_rows import MAX_TRIAL_STEPS, REWARD, TERMINATED, Picture, TrialShape
+from common.torchrun import Ranks, sum_gradients_over_ranks, sum_over_ranks, torchrun_ranks
+from envs.gym.spaces import Spaces
+from envs.gym.trained_policy import Act, Inputs, RowGenerators, TrainedPolicy
 from envs.meta.scoring import EvalSettings, Policy, evaluate_policy, progress_metrics
 from envs.meta.task import LAKE, RowWriter, Task, trial_flags
-from envs.own.spaces import Spaces
-from envs.own.trained_policy import Act, Inputs, RowGenerators, TrainedPolicy
+from envs.meta.trial_rows import MAX_TRIAL_STEPS, REWARD, TERMINATED, Picture, TrialShape
 from envs.trials import Trials, require_finite_policy, trial_return
+from extras.meta_rl.gru import FastGRU, Packing
+from extras.meta_rl.memory_estimate import require_memory
+from extras.meta_rl.replay import ReplayBuffer
 
 __all__ = ["Args", "EvalArgs", "evaluate", "main", "train"]
 
@@ -1855,8 +1852,6 @@ def make_trained_policy(checkpoint: Checkpoint, deterministic: bool) -> TrainedP
 def main() -> None:
     run_command(Args, train, EvalArgs, evaluate)
 
-
-keep_released_names(__name__)  # lets programs import this file's earlier names; a copy does not need it
 
 if __name__ == "__main__":
     main()

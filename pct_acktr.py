@@ -38,16 +38,11 @@ from torch.nn import functional
 from common import machine
 from common.checkpoint import BUNDLED_POLICIES, Tensors, load_checkpoint, named
 from common.errors import require
-from common.idle_flags import Needs
-from common.memory_estimates.pct import require_memory
+from common.flags import Count, Device, Inherited, Needs, Range, RunArgs
 from common.messages import say
-from common.released import keep_released_names
 from common.run import open_run, starting_weights
-from common.settings import Count, Device, Inherited, Range, RunArgs
-from common.torch_tools.devices import free_memory, pick_device, seeded, upload
-from common.torch_tools.state import restore as restore_snapshot
-from common.torch_tools.state import snapshot
-from common.torch_tools.summaries import to_floats
+from common.torch_tools import free_memory, pick_device, seeded, snapshot, to_floats, upload
+from common.torch_tools import restore as restore_snapshot
 from envs.packing.episodes import Chooser, Decision, PackingVectorEnv, episode_metrics, leaf_chooser
 from envs.packing.eval_flags import bundled_policy_name, with_eval_flags
 from envs.packing.jobs import EvalSettings, evaluate_policy, mean_utilisation
@@ -55,6 +50,7 @@ from envs.packing.simulator import Nodes, Rules
 from envs.packing.station import Station
 from envs.packing.streams import setting_turns
 from envs.packing.tasks import Domain, Task, check_scheme
+from extras.pct.memory_estimate import require_memory
 
 __all__ = ["Args", "EvalArgs", "Packer", "evaluate", "main", "train"]
 
@@ -924,8 +920,6 @@ class Packer(Station):
 def main() -> None:
     run_command(Args, train, EvalArgs, evaluate)
 
-
-keep_released_names(__name__)  # lets programs import this file's earlier names; a copy does not need it
 
 if __name__ == "__main__":
     main()

@@ -49,33 +49,33 @@ from common import jax_tools
 from common.checkpoint import BUNDLED_POLICIES, Checkpoint, Tensors, load_checkpoint
 from common.errors import require
 from common.files import check_output_path
-from common.idle_flags import Needs, note_idle_flags
-from common.jax_tools import AXIS, REPLICATED, SHARDED, data_parallel, largest_divisor, mean_and_variance
-from common.memory_estimates.ppo_trxl import require_memory, require_planned_memory
-from common.normalization import Moments, no_moments
-from common.released import keep_released_names
-from common.run import open_run, starting_weights
-from common.settings import (
+from common.flags import (
     Count,
     Device,
     Inherited,
     JsonObject,
+    Needs,
     Range,
     RunArgs,
     Seed,
     check_fields,
+    note_idle_flags,
     require_multiple,
     require_unchanged,
 )
+from common.jax_tools import AXIS, REPLICATED, SHARDED, data_parallel, largest_divisor, mean_and_variance
+from common.run import open_run, starting_weights
+from envs.gym.naming import env_changes
+from envs.gym.spaces import Spaces
+from envs.gym.trained_policy import Act, Inputs, TrainedPolicy
 from envs.jax_catalog import flag_needs_of, make_env
 from envs.jax_env import Episodes, JaxEnv, Report, Step, action_keys, info_means, reset_ended, step_envs, unstarted
 from envs.jax_scores import StepRecord, record_step, score_episodes
 from envs.jax_spaces import spaces_of, stand_in_env, to_observation
-from envs.own.naming import env_changes
-from envs.own.spaces import Spaces
-from envs.own.trained_policy import Act, Inputs, TrainedPolicy
 from envs.packed import Observation, flags_dot
 from envs.tiles import embed_tiles
+from extras.ppo_trxl.memory_estimate import require_memory, require_planned_memory
+from extras.ppo_trxl.normalization import Moments, no_moments
 
 __all__ = ["Args", "EvalArgs", "evaluate", "main", "train"]
 
@@ -1619,8 +1619,6 @@ def make_trained_policy(checkpoint: Checkpoint, deterministic: bool) -> TrainedP
 def main() -> None:
     run_command(Args, train, EvalArgs, evaluate)
 
-
-keep_released_names(__name__)  # lets programs import this file's earlier names; a copy does not need it
 
 if __name__ == "__main__":
     main()

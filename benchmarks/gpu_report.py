@@ -26,7 +26,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from common.cli import without_traceback
 from common.errors import require
-from common.metrics import read_metrics
+from common.logs import read_metrics
 
 Device = Literal["gpu", "cpu"]
 Script = Literal["ppo_trxl_jax", "meta_rl_amago_style", "mapf_ppo_ray", "es_world_models_mpi", "pct_acktr"]
@@ -93,7 +93,7 @@ def describe_device(script: Script, device: Device) -> tuple[str, int]:
 
 def require_gpu() -> None:
     from common.jax_tools import start_jax
-    from common.torch_tools.devices import pick_device
+    from common.torch_tools import pick_device
 
     start_jax("gpu")
     pick_device("gpu")

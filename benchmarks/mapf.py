@@ -32,8 +32,8 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import mapf_ppo_ray as mapf
 from common import machine
-from common.ray_session import connect_to_ray
-from common.torch_tools.state import snapshot
+from common.ray_tools import connect_to_ray
+from common.torch_tools import snapshot
 from envs.mapf import baselines
 from envs.mapf.files import read_map
 from envs.mapf.maps import place

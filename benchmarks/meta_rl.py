@@ -27,9 +27,9 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 import meta_rl_amago_style as meta
 from common import machine
 from common.checkpoint import load_checkpoint
-from common.replay import ReplayBuffer
 from envs.lake.lakes import Lakes, Rules
 from envs.meta.scoring import baseline, last_infos, play
+from extras.meta_rl.replay import ReplayBuffer
 
 _MODELS = ("ff", "rnn", "transformer", "mamba")
 _POPGYM = dict(  # the previous action and its reward would give the answer away

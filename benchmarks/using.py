@@ -17,7 +17,7 @@ import tyro
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import plainrl
-from common.metrics import read_metrics
+from common.logs import read_metrics
 
 _SCRIPT = [sys.executable, str(Path(__file__).parents[1] / "ppo_trxl_jax.py")]
 _OBSERVATIONS = {  # for the bundled policies, which are of the cpu presets

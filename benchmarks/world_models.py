@@ -28,10 +28,10 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import es_world_models_mpi as wm
 from common import machine
-from common.metrics import read_metrics
+from common.logs import read_metrics
 from common.mpi_job import _pack
-from common.torch_tools.devices import threads
-from common.torch_tools.rank_pool import RankPool
+from common.torch_tools import threads
+from extras.world_models.rank_pool import RankPool
 
 _CAR = Path(wm.__file__).with_name("pretrained") / "world_models_carracing.safetensors"
 _SHORT: dict[str, Any] = dict(

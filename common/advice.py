@@ -7,9 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from common.errors import flag
-from common.settings import RunArgs
-
-__all__: list[str] = []
+from common.flags import RunArgs
 
 
 def with_lower_learning_rates(args: RunArgs, run_dir: Path) -> str:

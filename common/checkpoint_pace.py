@@ -1,7 +1,5 @@
 """When a run without --checkpoint-every saves: often enough to lose little, and seldom enough to cost under 2%."""
 
-__all__: list[str] = []
-
 SHORTEST_GAP = 60.0  # seconds of training between two checkpoints
 _TRAINING_PER_SAVING = 60
 

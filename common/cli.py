@@ -17,10 +17,8 @@ import tyro
 
 from common import machine
 from common.errors import UserError, is_from_users_code, require
-from common.idle_flags import note_idle_flags, typed_on_command_line
+from common.flags import RunArgs, note_idle_flags, typed_on_command_line
 from common.messages import make_stderr_forgiving, say
-from common.released import keep_released_names
-from common.settings import RunArgs
 
 __all__ = ["answer_help_early", "parse_train_args", "require_extra", "run_command", "without_traceback"]
 
@@ -155,6 +153,3 @@ def _strict_json(result: Mapping[str, Any]) -> str:
         return json.dumps(result, allow_nan=False)
     except ValueError:
         raise UserError(f"the result is not finite: check the rewards and inputs behind {json.dumps(result)}") from None
-
-
-keep_released_names(__name__)

@@ -8,8 +8,6 @@ from typing import Literal
 from common.errors import UserError
 from common.messages import say
 
-__all__: list[str] = []
-
 Framework = Literal["JAX", "PyTorch"]
 
 

@@ -18,9 +18,9 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from common import machine
 from common.checkpoint import Tensors, require_shapes
-from common.device_choice import check_device
 from common.errors import require
-from common.settings import Device
+from common.flags import Device
+from common.machine import check_device
 
 __all__ = [
     "AXIS",

@@ -12,9 +12,8 @@ import loky
 import psutil
 from platformdirs import user_cache_path
 
-from common.device_choice import check_device
 from common.errors import require
-from common.memory_limits import memory_limits
+from common.machine import check_device, memory_limits
 
 __all__ = [
     "cache_dir",

@@ -6,8 +6,6 @@ from pathlib import Path
 
 import psutil
 
-__all__: list[str] = []
-
 
 def memory_limits() -> list[int]:
     """Each limit that is set, in bytes."""

@@ -5,8 +5,6 @@ import sys
 
 from common.machine import MPI_RANK_VARIABLES
 
-__all__: list[str] = []
-
 # The first that is set counts, since mpiexec may run within a Slurm job. PMIx has no variable for the size.
 _SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS", "SLURM_NTASKS")
 _OPEN_MPI_LIBRARY = "libmpi.40.dylib" if sys.platform == "darwin" else "libmpi.so.40"  # of versions 3 to 5

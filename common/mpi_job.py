@@ -21,7 +21,6 @@ from common.errors import UserError, import_optional, is_from_users_code, requir
 from common.machine import is_rank_zero
 from common.messages import make_stderr_forgiving, say
 from common.mpi_environment import announced_size, choose_library, is_in_job
-from common.released import keep_released_names
 from common.run import STOP_SIGNALS
 
 __all__ = ["Ranks", "Request", "Work", "join_job"]
@@ -220,6 +219,3 @@ def _sleep_until(ready: Callable[[], bool], idle: Callable[[], None] = lambda: N
             raise OSError(f"a rank of the MPI job or its launcher was killed. {RESUME_ADVICE}")
         idle()
         time.sleep(min(1e-4 + (time.monotonic() - began) / 50, 0.02))
-
-
-keep_released_names(__name__)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from common.files import replacing
-from common.metrics import learning_curve, plain_name, read_metrics
+from common.logs import learning_curve, plain_name, read_metrics
 
 __all__ = ["save_curve", "save_gif"]
 

@@ -20,13 +20,11 @@ from common import advice, checkpoint_pace, run_folder, tracking
 from common.checkpoint import FORMAT_VERSION, Checkpoint, Tensors, load_checkpoint, save_checkpoint
 from common.errors import UserError, require
 from common.files import digest, write_json
+from common.flags import RunArgs
+from common.logs import MetricsLog, report_damage, save_curve
 from common.messages import progress_bar, say
-from common.metrics import MetricsLog, report_damage
-from common.pictures import save_curve
-from common.released import keep_released_names
 from common.run_config import read_config, write_config
 from common.run_script import ScriptRecord, find_script, keep_copy, keep_trusted_copy
-from common.settings import RunArgs
 
 __all__ = ["Run", "open_run", "starting_weights"]
 
@@ -438,6 +436,3 @@ def open_run(
 ) -> Run[Any]:
     """A `Run` whose recorded states never change afterwards, so that the last one can be saved even after an error."""
     return Run(args, to_tensors, iterations, steps_each, save_on_error=True, **options)
-
-
-keep_released_names(__name__)

@@ -13,8 +13,6 @@ from common.errors import UserError
 from common.files import write_json
 from common.messages import say
 
-__all__: list[str] = []
-
 
 def write_config(run_dir: Path, config: dict[str, Any]) -> None:
     packages = dict(sorted((package.name, package.version) for package in distributions() if package.name))

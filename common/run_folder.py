@@ -12,10 +12,8 @@ from filelock import FileLock, Timeout
 from common import checkpoint_pace, machine
 from common.checkpoint import Checkpoint, load_checkpoint, require_same_run
 from common.errors import UserError, flag, require
-from common.metrics import read_metrics
-from common.settings import RunArgs, saved_settings
-
-__all__: list[str] = []
+from common.flags import RunArgs, saved_settings
+from common.logs import read_metrics
 
 _OUR_FILES = ("config.json", "metrics.jsonl", "checkpoints", "summary.json", "curve.png")
 

@@ -10,8 +10,6 @@ from typing import NamedTuple
 from common import machine
 from common.files import digest, replacing
 
-__all__: list[str] = []
-
 ScriptRecord = dict[str, str]  # {"name": ..., "sha256": ...}, as config.json and checkpoints hold it
 
 

@@ -1,7 +1,5 @@
 """Users' text in files that a spreadsheet may open."""
 
-__all__: list[str] = []
-
 
 def spreadsheet_text(cell: str) -> str:
     """With an apostrophe before what a spreadsheet might run as a formula."""

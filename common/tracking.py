@@ -7,8 +7,6 @@ from typing import Any
 
 from common.errors import UserError, import_optional
 
-__all__: list[str] = []
-
 
 def require_login() -> None:
     """On a terminal wandb asks for a missing key. Elsewhere its lack is an error."""

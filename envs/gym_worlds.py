@@ -10,13 +10,12 @@ from typing import Annotated, Any
 import numpy as np
 
 from common.errors import require, users_code
-from common.released import keep_released_names
-from common.settings import JsonObject, Range, check_fields
-from common.trial_rows import MAX_TRIAL_STEPS, Picture, TrialShape
-from envs.own.batch import VIDEO_FRAMES, Formatted, info_numbers
-from envs.own.naming import EnvName, is_gymnasium, naming_missing_packages
-from envs.own.spaces import Spaces
-from envs.own.trial_run import time_limit
+from common.flags import JsonObject, Range, check_fields
+from envs.gym.batch import VIDEO_FRAMES, Formatted, info_numbers
+from envs.gym.naming import EnvName, is_gymnasium, naming_missing_packages
+from envs.gym.probe import time_limit
+from envs.gym.spaces import Spaces
+from envs.meta.trial_rows import MAX_TRIAL_STEPS, Picture, TrialShape
 
 __all__ = ["GymRules", "GymWorlds", "require_rendering", "video_frames"]
 
@@ -216,6 +215,3 @@ def video_frames(
                 frame = worlds.envs[0].render()
             yield np.asarray(frame)
             worlds.step(np.arange(1), action)
-
-
-keep_released_names(__name__)

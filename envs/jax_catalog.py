@@ -10,16 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from common.errors import require, users_code
-from common.idle_flags import Needs
-from common.released import keep_released_names
+from common.flags import Needs
 from envs.craftax_games import GAMES, craftax_game
+from envs.gym.formats import as_picture, picture_shape
+from envs.gym.naming import EnvName, is_gymnasium
+from envs.gym.pool import env_thread
+from envs.gym.probe import EnvFacts, examine
 from envs.jax_env import JaxEnv, Step
 from envs.jax_gymnasium import gymnasium_env
 from envs.memory_chain import memory_chain
-from envs.own.formats import as_picture, picture_shape
-from envs.own.naming import EnvName, is_gymnasium
-from envs.own.pool import env_thread
-from envs.own.trial_run import EnvFacts, examine
 from envs.packed import FullObservation, pack
 
 __all__ = ["flag_needs_of", "make_env"]
@@ -154,6 +153,3 @@ def _from_gymnax_style(env_id: str, made: Any) -> JaxEnv:
     require(hasattr(space, "low"), f"--env-id {env_id} has {type(space).__name__} actions: use Discrete or Box")
     low, high = (np.broadcast_to(np.asarray(bound, np.float32), space.shape) for bound in (space.low, space.high))
     return JaxEnv(reset, step, action_bounds=(low, high))
-
-
-keep_released_names(__name__)

@@ -16,8 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from common.errors import require, users_code
-from common.released import keep_released_names
-from common.statistics import mean_and_error
+from common.logs import mean_and_error
 from envs.packed import Observation, pack, unpack
 
 __all__ = [
@@ -345,6 +344,3 @@ def _like_before(path: Any, new: Any, old: jax.Array) -> jax.Array:
 
 def _like(value: Any, model: jax.Array) -> jax.Array:
     return jnp.asarray(value, model.dtype).reshape(model.shape)
-
-
-keep_released_names(__name__)

@@ -20,15 +20,13 @@ from common import machine
 from common.errors import require
 from common.jax_tools import call_host
 from common.messages import say
+from envs.gym.batch import Observations
+from envs.gym.formats import ActionFormat
+from envs.gym.naming import EnvName
+from envs.gym.pool import EnvPool
+from envs.gym.probe import EnvFacts
 from envs.jax_env import Episodes, JaxEnv, LastInfo, Step, only_in_batches
-from envs.own.batch import Observations
-from envs.own.formats import ActionFormat
-from envs.own.naming import EnvName
-from envs.own.pool import EnvPool
-from envs.own.trial_run import EnvFacts
 from envs.packed import FullObservation
-
-__all__: list[str] = []
 
 _REPLAYED_NUMBERS = 2**20  # of the running episodes' actions, over all environments; 16 times that with a time limit
 _STEPS_WITHOUT_AN_END = 10_000

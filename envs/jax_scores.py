@@ -13,8 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from common.errors import require
+from common.files import save_gif
 from common.messages import progress_bar
-from common.pictures import save_gif
 from envs.jax_env import Episodes, JaxEnv, Report, info_means
 
 __all__ = ["StepRecord", "record_step", "score_episodes"]

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from gymnasium import spaces as gym_spaces
 
+from envs.gym.spaces import Spaces, any_array
+from envs.gym.trained_policy import Inputs
 from envs.jax_env import JaxEnv
 from envs.jax_gymnasium import GymnasiumEnv, action_kind
-from envs.own.spaces import Spaces, any_array
-from envs.own.trained_policy import Inputs
 from envs.packed import FullObservation
 
 __all__ = ["spaces_of", "stand_in_env", "to_observation"]

@@ -7,8 +7,7 @@ import numpy as np
 
 from common.checkpoint import Tensors
 from common.errors import require
-from common.released import keep_released_names
-from common.trial_rows import REWARD, TrialShape
+from envs.meta.trial_rows import REWARD, TrialShape
 
 __all__ = ["Trials", "VectorEnv", "attempt_returns", "require_finite_policy", "trial_return"]
 
@@ -127,6 +126,3 @@ def require_finite_policy(probabilities: np.ndarray) -> None:
         "the policy's outputs are not finite: scale down the environment's observations and rewards, "
         "or use a checkpoint whose weights are finite",
     )
-
-
-keep_released_names(__name__)

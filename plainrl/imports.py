@@ -7,8 +7,6 @@ from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
 
-__all__: list[str] = []
-
 _SHARED_NAMES = ("common", "envs")
 _set_aside: dict[str, ModuleType] = {}  # ours, while the program's own have their names
 

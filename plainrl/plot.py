@@ -10,9 +10,8 @@ import tyro
 from common.cli import without_traceback
 from common.errors import UserError, flag, require
 from common.files import check_output_path
+from common.flags import Range, check_fields
 from common.messages import say
-from common.released import keep_released_names
-from common.settings import Range, check_fields
 from plainrl.compare import estimates, tables
 from plainrl.compare.figure import Curve, save_figure
 from plainrl.compare.groups import make_groups
@@ -121,6 +120,3 @@ def main() -> None:
     verbs = dict[str, Any](plot=PlotArgs)
     with without_traceback():
         print(plot(tyro.extras.subcommand_cli_from_dict(verbs, prog="plainrl")))
-
-
-keep_released_names(__name__)

@@ -15,8 +15,6 @@ from common.messages import say
 from common.run_script import kept_copy, trusted_folder
 from plainrl.scripts import SCRIPT_OF_METHOD, script_file
 
-__all__: list[str] = []
-
 
 def load_policy(path: Path, deterministic: bool, script_path: Path | None, options: dict[str, Any]) -> Any:
     header = peek_checkpoint(path)

@@ -4,8 +4,6 @@ from pathlib import Path
 
 from common.checkpoint import BUNDLED_POLICIES
 
-__all__: list[str] = []
-
 HOME = BUNDLED_POLICIES.parent
 SCRIPT_OF_METHOD = {
     "ppo_trxl": "ppo_trxl_jax",

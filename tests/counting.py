@@ -11,8 +11,8 @@ import numpy as np
 
 from common.checkpoint import load_checkpoint
 from common.cli import run_command
+from common.flags import RunArgs
 from common.run import open_run
-from common.settings import RunArgs
 
 
 @dataclass(frozen=True, kw_only=True)

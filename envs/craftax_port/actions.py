@@ -46,8 +46,6 @@ from envs.craftax_port.state import (
     max_need,
 )
 
-__all__: list[str] = []
-
 _NOTHING = -1
 ARMOUR = -2  # a product that is not in the inventory
 

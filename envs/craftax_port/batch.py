@@ -11,8 +11,6 @@ from envs.craftax_port.state import WORLD
 from envs.craftax_port.view import observe
 from envs.craftax_port.worlds import generate_world
 
-__all__: list[str] = []
-
 
 @threaded_kernel
 def reset_games(

@@ -38,8 +38,6 @@ from envs.craftax_port.state import (
     max_need,
 )
 
-__all__: list[str] = []
-
 Damage = tuple[Any, Any, Any]
 
 _DAMAGES = np.array(constants.MOB_TYPE_DAMAGE_MAPPING)  # [kind, group, 3]

@@ -32,8 +32,6 @@ from envs.craftax_port.state import (
     inside,
 )
 
-__all__: list[str] = []
-
 _AVOIDS = np.array(constants.MOB_TYPE_COLLISION_MAPPING, bool)  # [kind, group, (ground, water, lava)]
 _HEALTHS = np.array(constants.MOB_TYPE_HEALTH_MAPPING)  # [kind, group]
 _KINDS = np.array(constants.FLOOR_MOB_MAPPING)  # [level, group]

@@ -21,8 +21,6 @@ from envs.craftax_port.state import WORLD, Achievement
 from envs.jax_env import Episodes, JaxEnv, Step, only_in_batches
 from envs.packed import Observation
 
-__all__: list[str] = []
-
 _MAX_STEPS = 100_000  # the package's time limit
 
 

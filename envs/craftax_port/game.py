@@ -11,8 +11,6 @@ from envs.craftax_port.creatures import move_creatures, spawn_creatures
 from envs.craftax_port.keys import Key, subkey
 from envs.craftax_port.state import BOSS_FLOOR, Achievement, Action, Block, World, max_health, max_need
 
-__all__: list[str] = []
-
 _POINTS = np.array(constants.ACHIEVEMENT_REWARD_MAP)
 _FLOOR_ACHIEVEMENTS = np.array(constants.LEVEL_ACHIEVEMENT_MAP)
 _RIPE_AGE = 600

@@ -10,8 +10,6 @@ import numpy as np
 
 from envs.compiled import helper
 
-__all__: list[str] = []
-
 Key = tuple[int, int]
 
 _WORD = 2**32 - 1

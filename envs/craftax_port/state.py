@@ -11,8 +11,6 @@ from craftax.craftax import constants
 
 from envs.compiled import helper
 
-__all__: list[str] = []
-
 # Records of the types below.
 World: TypeAlias = Any
 Floor: TypeAlias = Any

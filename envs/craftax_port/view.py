@@ -18,8 +18,6 @@ from envs.craftax_port.state import (
     is_boss_vulnerable,
 )
 
-__all__: list[str] = []
-
 ROWS, COLUMNS = 9, 11
 
 # A tile's flags: its block, its item, eight kinds in each of five groups of mobs, and whether it is lit.

@@ -22,8 +22,6 @@ from envs.craftax_port.state import (
     light_torch,
 )
 
-__all__: list[str] = []
-
 
 def _records(configs: Any) -> np.ndarray:
     columns = {name: np.asarray(column) for name, column in vars(configs).items()}

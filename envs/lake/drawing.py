@@ -8,7 +8,6 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from common.files import replacing
-from common.released import keep_released_names
 from envs.lake.lakes import ATTEMPT, CRACK, HOLE, MET, SUCCESSES, Lakes, Rules, X, Y
 
 __all__ = ["picture", "plot_success", "video_frames"]
@@ -67,6 +66,3 @@ def plot_success(path: Path, results: Mapping[str, Mapping[str, Any]], measure: 
     axes.legend(loc="lower right")
     with replacing(path) as scratch:
         figure.savefig(scratch, dpi=110, format="png")
-
-
-keep_released_names(__name__)

@@ -7,10 +7,9 @@ from typing import Annotated, NamedTuple
 import numpy as np
 
 from common.errors import require
-from common.released import keep_released_names
-from common.settings import Range, check_fields
-from common.trial_rows import MAX_TRIAL_STEPS, REWARD, TrialShape
+from common.flags import Range, check_fields
 from envs.compiled import inline, kernel
+from envs.meta.trial_rows import MAX_TRIAL_STEPS, REWARD, TrialShape
 
 __all__ = [
     "ATTEMPT",
@@ -229,6 +228,3 @@ class Lakes:
 def successes(trial: np.ndarray) -> np.ndarray:
     """Whether each attempt of a whole trial reached the goal."""
     return trial[1:, REWARD][trial[1:, NEW_ATTEMPT] == 1] == 1
-
-
-keep_released_names(__name__)

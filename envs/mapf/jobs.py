@@ -10,13 +10,10 @@ from typing import Annotated, Any, Literal
 import numpy as np
 
 from common.errors import UserError, require
-from common.files import check_output_path
-from common.idle_flags import Needs, note_idle_flags
+from common.files import check_output_path, save_gif
+from common.flags import Needs, Range, Seed, check_fields, note_idle_flags
+from common.logs import mean_and_error
 from common.messages import progress_bar, say
-from common.pictures import save_gif
-from common.released import keep_released_names
-from common.settings import Range, Seed, check_fields
-from common.statistics import mean_and_error
 from envs.mapf import baselines, validator
 from envs.mapf.drawing import draw_episode
 from envs.mapf.files import read_instances, read_map, read_scenario
@@ -259,6 +256,3 @@ def _validate(args: EvalSettings) -> dict[str, Any]:
 def _invalid(args: EvalSettings, fault: str) -> dict[str, Any]:
     say(f"{args.validate} is invalid: {fault}")
     return {"score": 0.0, "score_sem": 0.0, "episodes": 1, "valid": False, "solved": False, "fault": fault}
-
-
-keep_released_names(__name__)

@@ -12,18 +12,16 @@ from typing import Annotated, Any, Literal, NamedTuple
 import numpy as np
 
 from common.errors import require
-from common.files import check_output_path
-from common.pictures import save_gif
-from common.released import keep_released_names
-from common.replay import write_trials
-from common.settings import JsonObject, Range, Seed, check_fields
-from common.statistics import mean_and_error
-from common.trial_rows import MAX_TRIAL_STEPS, TrialShape
+from common.files import check_output_path, save_gif
+from common.flags import JsonObject, Range, Seed, check_fields
+from common.logs import mean_and_error
 from envs import gym_worlds
 from envs.lake import baselines, drawing
 from envs.lake.lakes import Lakes, successes
 from envs.meta.task import LAKE, Task
+from envs.meta.trial_rows import MAX_TRIAL_STEPS, TrialShape
 from envs.trials import Trials, attempt_returns, trial_return
+from extras.meta_rl.replay import write_trials
 
 __all__ = [
     "EvalSettings",
@@ -264,6 +262,3 @@ def _record_video(path: Path, task: Task, seeds: np.ndarray, trial: np.ndarray) 
         save_gif(path, drawing.video_frames(task.rules, seeds, actions.astype(np.int64)), frames_per_second=5)
     else:
         save_gif(path, gym_worlds.video_frames(task.env_id, seeds, actions, task.gym_rules), frames_per_second=25)
-
-
-keep_released_names(__name__)

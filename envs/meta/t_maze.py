@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium.spaces import Box, Discrete
 
 from common.errors import require
-from common.trial_rows import MAX_TRIAL_STEPS
+from envs.meta.trial_rows import MAX_TRIAL_STEPS
 
 __all__ = ["PassiveTMaze"]
 

@@ -12,15 +12,14 @@ import numpy as np
 from gymnasium.spaces import Box, Discrete
 
 from common.errors import flag, require
-from common.idle_flags import Needs
-from common.released import keep_released_names
-from common.replay import MAX_FILE_BYTES
-from common.trial_rows import TrialShape
+from common.flags import Needs
+from envs.gym.naming import EnvName
+from envs.gym.spaces import Spaces
+from envs.gym.trained_policy import Inputs
 from envs.gym_worlds import GymRules, GymWorlds
 from envs.lake.lakes import Lakes, Rules
-from envs.own.naming import EnvName
-from envs.own.spaces import Spaces
-from envs.own.trained_policy import Inputs
+from envs.meta.trial_rows import TrialShape
+from extras.meta_rl.replay import MAX_FILE_BYTES
 
 __all__ = ["LAKE", "LAKE_FLAGS", "RowWriter", "Task", "trial_flags"]
 
@@ -174,6 +173,3 @@ class RowWriter:
         previous_rows = np.where(is_first[:, None], rows, self._rows)
         self._rows = rows
         return rows, previous_rows
-
-
-keep_released_names(__name__)

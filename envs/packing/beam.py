@@ -9,8 +9,6 @@ from envs.packing.blocks import Puzzle, Style, carry_out, roll_out
 from envs.packing.simulator import Rules
 from envs.packing.stability import RULES
 
-__all__: list[str] = []
-
 
 class Filling(NamedTuple):
     value: float

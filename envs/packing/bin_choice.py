@@ -11,8 +11,6 @@ from envs.packing.orders import BinType
 from envs.packing.plans import Plan, weights_of
 from envs.packing.simulator import Rules
 
-__all__: list[str] = []
-
 # Loads a bin of this type and number from the boxes that are left. Returns their positions, and their placements.
 Fill = Callable[[BinType, int, np.ndarray], tuple[np.ndarray, np.ndarray]]
 

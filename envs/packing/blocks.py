@@ -17,8 +17,6 @@ from envs.packing.geometry import Box, Sides, cut_spaces, overlap
 from envs.packing.limits import CAPACITY, FLOOR_ONLY, STOP, WEIGHT, box_at, permits, record, shared_area, support
 from envs.packing.stability import stands
 
-__all__: list[str] = []
-
 NEAREST_CORNER, LOWEST, LOWEST_IN_ROWS, BACK_TO_FRONT = range(4)  # which space is next
 _MAX_WAYS = 400  # tried in one space, the most valuable first
 _SHARES = 1024  # the sums of sides are tabulated for so many lengths at most

@@ -9,7 +9,6 @@ from pathlib import Path
 import numpy as np
 
 from common.files import replacing
-from common.released import keep_released_names
 
 __all__ = ["MAX_BINS", "MAX_FRAMES", "Canvas", "Load", "draw_bin", "save_picture", "video_frames"]
 
@@ -89,6 +88,3 @@ def video_frames(loads: Sequence[Load]) -> Iterator[np.ndarray]:
                 yield canvas.image.copy()
             canvas.add(placement)
         yield from [canvas.image] * 6
-
-
-keep_released_names(__name__)

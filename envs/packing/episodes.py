@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from common.errors import UserError, require
-from common.released import keep_released_names
 from envs.packing.simulator import Bins, Leaves, Nodes, Offers, Rules, labelled
 from envs.packing.streams import Source, Stream
 
@@ -274,6 +273,3 @@ def play(
         active = [index for index in active if feeds[index].waiting or feeds[index].arrived < feeds[index].length]
     tables = (np.array(feed.rows, np.int64).reshape(-1, 8) for feed in feeds)
     return [Packed(table[:, 0], table[:, 1], table[:, 2:]) for table in tables]
-
-
-keep_released_names(__name__)

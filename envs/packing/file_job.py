@@ -28,8 +28,6 @@ from envs.packing.tasks import check_scheme
 if TYPE_CHECKING:
     from envs.packing.jobs import EvalSettings
 
-__all__: list[str] = []
-
 CROWDED = 300  # boxes in a bin
 _MOST_NOTES = 10  # on boxes that can never fit
 

@@ -10,13 +10,10 @@ from typing import Annotated, Any, Literal
 import numpy as np
 
 from common.errors import import_optional, require
-from common.files import check_output_path
-from common.idle_flags import Needs, times_typed
+from common.files import check_output_path, save_gif
+from common.flags import Needs, Range, Seed, check_fields, times_typed
+from common.logs import mean_and_error
 from common.messages import progress_bar
-from common.pictures import save_gif
-from common.released import keep_released_names
-from common.settings import Range, Seed, check_fields
-from common.statistics import mean_and_error
 from envs.packing import drawing
 from envs.packing.episodes import Chooser, NonFinitePolicy, Packed, play
 from envs.packing.file_job import plan_file
@@ -192,6 +189,3 @@ def _pack_file(args: EvalSettings, task: Task, rules: Rules, choosers: Mapping[s
 
 def _wants_page(args: EvalSettings) -> bool:
     return Path(args.picture or "").suffix.lower() == ".html"
-
-
-keep_released_names(__name__)

@@ -8,8 +8,6 @@ from envs.packing.limits import STOP, WEIGHT, weight_limit
 from envs.packing.orders import BinType
 from envs.packing.plans import Plan
 
-__all__: list[str] = []
-
 
 class Kinds:
     """An order's boxes, grouped where the search cannot tell them apart."""

@@ -12,8 +12,6 @@ import numpy as np
 from envs.compiled import inline, kernel
 from envs.packing.geometry import Box, overlap
 
-__all__: list[str] = []
-
 WEIGHT, CAPACITY, FLOOR_ONLY, STOP = range(4)  # the capacity is the weight that may still be put on the box
 
 

@@ -10,8 +10,6 @@ import numpy as np
 from common.files import replacing
 from envs.packing.drawing import colour_of
 
-__all__: list[str] = []
-
 
 def bin_on_page(
     name: str, size: np.ndarray, ids: Sequence[str], placements: np.ndarray, unit: Any = 1

@@ -12,16 +12,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
 from common.errors import require
-from common.files import replacing
+from common.files import replacing, spreadsheet_text
 from common.messages import say
-from common.spreadsheets import spreadsheet_text
 from envs.packing.episodes import Packed
 from envs.packing.orders import Item, Order
 
 if TYPE_CHECKING:
     from envs.packing.plans import Plan
-
-__all__: list[str] = []
 
 
 def _rows(plan: Plan, packed: Packed) -> Iterator[tuple[Item, list[Decimal]]]:

@@ -11,7 +11,6 @@ import numpy as np
 
 from common.errors import UserError, require
 from common.messages import progress_bar
-from common.released import keep_released_names
 from envs.packing.checker import InvalidBox, InvalidPlan, check_bin, check_limits
 from envs.packing.episodes import Chooser, Packed, play
 from envs.packing.limits import support
@@ -228,6 +227,3 @@ def _shape_of_load(plan: Plan, packed: Packed) -> dict[str, Any]:
         "centre_of_gravity": (np.average(low + sides / 2, axis=0, weights=masses) * float(plan.unit)).tolist(),
         "least_support": min(support(boxes[:i], tuple(box)) for i, box in enumerate(boxes.tolist())),
     }
-
-
-keep_released_names(__name__)

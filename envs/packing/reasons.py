@@ -9,8 +9,6 @@ from envs.packing.limits import CAPACITY, FLOOR_ONLY, STOP, WEIGHT, make_label
 from envs.packing.plans import Plan
 from envs.packing.simulator import Bins, Offers, Rules, labelled
 
-__all__: list[str] = []
-
 _MOST_LINES = 10
 _COLUMNS = {"floor_only": FLOOR_ONLY, "max_load": CAPACITY, "stop": STOP}
 

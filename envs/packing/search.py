@@ -27,8 +27,6 @@ from envs.packing.orders import BinType, Item, Order
 from envs.packing.plans import Plan, check_plan, continued, empty_plan
 from envs.packing.simulator import Rules
 
-__all__: list[str] = []
-
 _MAX_WIDTH = 300  # which only small orders reach, and then the search ends early
 _PATIENCE = 2.0  # seconds that the plans in the file's sequence are given at any limit
 

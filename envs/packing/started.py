@@ -5,13 +5,10 @@ from pathlib import Path
 import numpy as np
 
 from common.errors import require
-from common.files import read_text
-from common.spreadsheets import spreadsheet_text
+from common.files import read_text, spreadsheet_text
 from envs.packing.orders import Item, Order, item_in
 from envs.packing.streams import MAX_BOXES
 from envs.packing.tables import Table, read_table
-
-__all__: list[str] = []
 
 _COLUMNS = "bin x y z bin_type order_id weight max_load floor_only stop"
 _AS_IT_LIES = 1  # the one orientation in which length, width and height lie along x, y and z

@@ -11,8 +11,6 @@ from typing import NamedTuple
 
 from common.errors import UserError, require
 
-__all__: list[str] = []
-
 SIDES = ("length", "width", "height")
 _LENGTHS = (*SIDES, "x", "y", "z")
 _WEIGHTS = ("weight", "max_load", "max_weight")

@@ -8,9 +8,9 @@ import numpy as np
 
 from common.checkpoint import Checkpoint
 from common.errors import require
-from envs.own.naming import EnvName
-from envs.own.spaces import Spaces
-from envs.own.trained_policy import Inputs
+from envs.gym.naming import EnvName
+from envs.gym.spaces import Spaces
+from envs.gym.trained_policy import Inputs
 from envs.pixels.frames import game_spaces, to_frame
 from envs.pixels.games import check_installed, make_game
 from envs.pixels.gym_game import GymSpec

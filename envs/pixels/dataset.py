@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from common.checkpoint import Tensors
-from common.memory_estimates.world_models import episode_steps, frame_bytes
 from common.run_folder import fixed_settings
 from envs.pixels.episodes import EpisodeStore, Kind
+from extras.world_models.memory_estimate import episode_steps, frame_bytes
 
 __all__ = ["Dataset", "EpisodeFiles", "require_disk_space"]
 

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import vizdoom
 
-from common.released import keep_released_names
 from envs.pixels.doom_engine import running
 from envs.pixels.frames import to_frame
 from envs.pixels.interface import Game
@@ -60,6 +59,3 @@ class Doom(Game):
 
     def _frame(self) -> np.ndarray:
         return to_frame(self.env_id, self._screen)
-
-
-keep_released_names(__name__)

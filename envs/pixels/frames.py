@@ -7,8 +7,8 @@ import numpy as np
 from gymnasium.spaces import Box
 from PIL import Image
 
-from envs.own.formats import ObservationFormat
-from envs.own.spaces import Spaces, any_array
+from envs.gym.formats import ObservationFormat
+from envs.gym.spaces import Spaces, any_array
 from envs.pixels.interface import FRAME_SHAPE
 from envs.pixels.shrinking import Shrinker
 

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from common.errors import require, users_code
-from envs.own.batch import Formatted
-from envs.own.formats import picture_shape
-from envs.own.naming import EnvName, is_gymnasium, naming_missing_packages
-from envs.own.spaces import Spaces, any_array
-from envs.own.trained_policy import Inputs
-from envs.own.trial_run import examine, time_limit
+from envs.gym.batch import Formatted
+from envs.gym.formats import picture_shape
+from envs.gym.naming import EnvName, is_gymnasium, naming_missing_packages
+from envs.gym.probe import examine, time_limit
+from envs.gym.spaces import Spaces, any_array
+from envs.gym.trained_policy import Inputs
 from envs.pixels.gym_frames import resized, to_rgb, value_range
 from envs.pixels.interface import PICTURE_SHAPE, Game
 from envs.pixels.players import SCRIPTED

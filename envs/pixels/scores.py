@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from common.files import write_json
+from common.logs import mean_and_error
 from common.messages import say
-from common.statistics import mean_and_error
 
 __all__ = ["Scores", "summarise"]
 

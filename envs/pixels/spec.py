@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from envs.own.spaces import Spaces
-from envs.own.trained_policy import Inputs
+from envs.gym.spaces import Spaces
+from envs.gym.trained_policy import Inputs
 from envs.pixels.interface import Game
 
 if TYPE_CHECKING:  # --help imports this file, and must not wait for torch

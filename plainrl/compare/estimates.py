@@ -5,8 +5,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-__all__: list[str] = []
-
 _RESAMPLES = 2000
 
 

@@ -9,11 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from common.files import replacing
-from common.pictures import label_axes
+from common.logs import label_axes
 from plainrl.compare.estimates import Estimate
 from plainrl.compare.groups import Group
-
-__all__: list[str] = []
 
 _MOST_COLUMNS = 3
 _LINE_STYLES = ("-", "--", ":", "-.")  # once the ten colours are used up

@@ -9,8 +9,6 @@ from common.messages import say
 from plainrl.compare.labels import Traits, describe, differing, label_flags, spelled
 from plainrl.compare.runs import Panel, RunRecord
 
-__all__: list[str] = []
-
 
 class Group(NamedTuple):
     panel: Panel

@@ -7,8 +7,6 @@ from common.errors import flag
 from common.messages import say
 from plainrl.compare.runs import METHODS, Method, RunRecord
 
-__all__: list[str] = []
-
 Traits = dict[str, str]  # "method", "script" and each flag's name -> the words that a label has for it
 
 _MOST_FLAGS = 3  # beyond these, a label has only the flags that it needs

@@ -9,13 +9,11 @@ import numpy as np
 
 from common.checkpoint import read_progress, require_same_run
 from common.errors import UserError, require
-from common.metrics import learning_curve, plain_name, read_metrics, report_damage
+from common.flags import saved_settings
+from common.logs import learning_curve, plain_name, read_metrics, report_damage
 from common.run_config import read_config, report_edits, scripts_of
 from common.run_folder import checkpoint_path
 from common.run_script import ScriptRecord
-from common.settings import saved_settings
-
-__all__: list[str] = []
 
 
 class Method(NamedTuple):

@@ -9,13 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from common.files import replacing
-from common.spreadsheets import spreadsheet_text
+from common.files import replacing, spreadsheet_text
 from plainrl.compare.estimates import Estimate, interquartile_mean, mean
 from plainrl.compare.figure import Curve
 from plainrl.compare.groups import Group
-
-__all__: list[str] = []
 
 _MARKUP = re.compile(r"[\\|*`<\[$~&]|(?<![^\W_])_|_(?![^\W_])")  # an underscore within a word is plain
 

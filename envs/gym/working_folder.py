@@ -1,0 +1,63 @@
+"""Importing from the working folder, even if the user's package is called `envs` or `common`, as ours are."""
+
+import importlib
+import pkgutil
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from types import ModuleType
+
+_OURS = Path(__file__).resolve().parents[2]
+_merged: set[Path] = set()
+_shadowed: dict[Path, dict[str, ModuleType]] = {}  # the user's modules that have the name of one of ours
+
+
+@contextmanager
+def working_folder_first() -> Iterator[None]:
+    """The user's `envs` or `common` is merged into ours for good. Within the block their modules win any clash."""
+    folder = Path.cwd().resolve()
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))
+    importlib.invalidate_caches()
+    with ExitStack() as undo:
+        is_plainrl = folder == _OURS or (folder / "plainrl" / "compat").is_dir()
+        shared = () if is_plainrl else ("common", "envs")
+        for name in shared:
+            if (folder / name).is_dir():
+                undo.enter_context(_searched_first(sys.modules[name], folder / name))
+        for name in shared:
+            for source in (folder / name / "__init__.py", folder / f"{name}.py"):
+                if source.is_file() and source not in _merged:
+                    exec(compile(source.read_bytes(), source, "exec"), vars(sys.modules[name]))
+                    _merged.add(source)
+        yield
+
+
+@contextmanager
+def _searched_first(package: ModuleType, theirs: Path) -> Iterator[None]:
+    ours = _OURS / package.__name__
+    both = _modules_in(ours) & _modules_in(theirs)
+
+    def swap_in(modules: dict[str, ModuleType]) -> dict[str, ModuleType]:
+        """Returns the modules that were there."""
+        clashing = [name for name in sys.modules if name.startswith(f"{package.__name__}.")]
+        before = {name: sys.modules.pop(name) for name in clashing if name.split(".")[1] in both}
+        sys.modules.update(modules)
+        for name in both:
+            vars(package).pop(name, None)
+            if module := modules.get(f"{package.__name__}.{name}"):
+                setattr(package, name, module)
+        return before
+
+    hidden = swap_in(_shadowed.get(theirs, {}))
+    package.__path__ = [str(theirs), str(ours)]
+    try:
+        yield
+    finally:
+        package.__path__ = [str(ours), str(theirs)]
+        _shadowed[theirs] = swap_in(hidden)
+
+
+def _modules_in(folder: Path) -> set[str]:
+    return {module.name for module in pkgutil.iter_modules([str(folder)])}

@@ -1,0 +1,70 @@
+"""Keeps the V, M and C of a World Models agent together when they are saved, and loaded from other runs.
+
+A finished part has a row in `agent.digests`: a digest of itself and of the parts that it was built on.
+"""
+
+import hashlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from common.checkpoint import Tensors, named
+from common.errors import require
+from common.run import starting_weights
+from common.torch_tools import restore
+
+__all__ = ["PARTS", "digest_of", "load_part", "load_pretrained_parts", "mark_finished"]
+
+PARTS = ("vision", "memory", "controller")
+_SHAPED_BY = {
+    "vision": "--env-id, --vision, --vision-width and --latent-size",
+    "memory": "--env-id, --memory-width, --mixtures, --done-coef, --reward-coef and --dream-starts",
+    "controller": "--controller and --components",
+}
+
+
+def compute_digest(agent: Any, part: str) -> Tensor:
+    args = agent.args
+    timing = True if part == "vision" else (args.action_repeat, args.buttons)  # V does not depend on these
+    digest = hashlib.sha256(f"{args.env_id} {timing}".encode())
+    for name in PARTS[: PARTS.index(part) + 1]:
+        for tensor in agent.get_submodule(name).state_dict().values():
+            digest.update(tensor.cpu().numpy().tobytes())
+    return torch.tensor(list(digest.digest()), dtype=torch.uint8)
+
+
+def mark_finished(agent: Any, part: str) -> None:
+    agent.digests[PARTS.index(part)] = compute_digest(agent, part)
+
+
+def digest_of(agent: Any, part: str) -> str:
+    """The digest that the part had when it was last marked as finished."""
+    return agent.digests[PARTS.index(part)].cpu().numpy().tobytes().hex()
+
+
+def load_part(agent: Any, part: str, tensors: Tensors, source: object) -> None:
+    """Take one finished part from another agent's `tensors`. Its earlier parts must be the ones that `agent` holds."""
+    module = agent.get_submodule(part)
+    weights = {f"{part}/{name}": array for name, array in named(tensors, f"{part}.").items()}
+    cure = f"the {part} in {source} has other sizes: give the {_SHAPED_BY[part]} of the run that made it"
+    restore(weights, cure, **{part: module})
+    has_nan = any(np.isnan(array).any() for array in weights.values())
+    require(not has_nan, f"the {part} in {source} has weights that are NaN: use another checkpoint")
+    index = PARTS.index(part)
+    saved_digest = tensors["seals"][index]
+    require(saved_digest.any(), f"the {part} in {source} is unfinished: continue its run with --resume")
+    mark_finished(agent, part)
+    require(
+        np.array_equal(agent.digests[index].numpy(), saved_digest),
+        f"the {part} in {source} was made for another game, V, M, --action-repeat or --buttons: use one run's",
+    )
+
+
+def load_pretrained_parts(agent: Any, vision: Path | None, memory: Path | None, model: Path | None = None) -> None:
+    """Apply --load-vision, --load-memory and --load-model, unless the run resumes from a checkpoint of its own."""
+    for part, source in zip(PARTS, (vision or memory or model, memory or model, model), strict=True):
+        if tensors := starting_weights(agent.args, source):
+            load_part(agent, part, named(tensors, "params/"), source)
