@@ -1,1 +1,1 @@
-"""Plumbing that knows no algorithm. Only `jax_tools` imports JAX, and only `torch_tools` imports torch."""
+"""What most scripts share, and knows no algorithm. Only the modules that are named after a framework import it."""

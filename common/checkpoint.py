@@ -1,8 +1,15 @@
-"""Checkpoints: named arrays and a JSON header in one safetensors file, under one checksum."""
+"""What a run stores. A checkpoint is named arrays and a JSON header in one safetensors file, under one checksum.
+
+config.json has the run's method, arguments, identity, script and package versions. Either is upgraded as it is read.
+"""
 
 import hashlib
 import json
+import sys
+import zlib
 from collections.abc import Mapping
+from functools import cache
+from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,22 +18,10 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from common.errors import UserError, require
-from common.files import replacing
-from common.run_config import read_config
+from common.files import replacing, write_json
+from common.messages import say
+from common.upgrade import FORMAT_VERSION, upgrade_checkpoint, upgrade_config
 
-__all__ = [
-    "BUNDLED_POLICIES",
-    "FORMAT_VERSION",
-    "Checkpoint",
-    "Tensors",
-    "check_origin",
-    "load_checkpoint",
-    "named",
-    "require_shapes",
-    "save_checkpoint",
-]
-
-FORMAT_VERSION = 1
 BUNDLED_POLICIES = Path(__file__).parents[1] / "pretrained"
 
 Tensors = Mapping[str, np.ndarray]
@@ -61,19 +56,23 @@ def load_checkpoint(path: Path, method: str) -> Checkpoint:
         return checkpoint
     path = checkpoint_file(path)
     require(path.is_file(), f"there is no checkpoint at {path}: name a .safetensors file or a run folder")
-    cure = "restore it from a backup, or use another checkpoint"
+    advice = "restore it from a backup, or use another checkpoint"
     try:
         with safe_open(path, "numpy") as file:
             metadata = file.metadata() or {}
             ours = "plainrl" in metadata
             tensors = {name: file.get_tensor(name) for name in file.keys() if ours}  # noqa: SIM118 (not a dict)
     except (SafetensorError, TypeError) as error:
-        raise UserError(f"{path} is damaged or not a safetensors file ({error}): {cure}") from None
+        raise UserError(f"{path} is damaged or not a safetensors file ({error}): {advice}") from None
     require(ours, f"{path} is not a PlainRL checkpoint: use one from a run's checkpoints folder")
     intact = metadata.get("sha256") == _checksum(metadata["plainrl"], tensors)
-    require(intact, f"{path} is damaged (its checksum does not match): {cure}")
-    header = json.loads(metadata["plainrl"])
-    check_origin(path, header, method)
+    require(intact, f"{path} is damaged (its checksum does not match): {advice}")
+    try:
+        header = json.loads(metadata["plainrl"])
+        check_origin(path, header, method)
+        upgrade_checkpoint(header, tensors)
+    except (json.JSONDecodeError, LookupError, TypeError, AttributeError) as error:
+        raise UserError(f"{path} is damaged ({error!r}): {advice}") from None
     return Checkpoint(method, header["settings"], header["progress"], tensors)
 
 
@@ -91,8 +90,9 @@ def peek_checkpoint(path: Path) -> Checkpoint | None:
     try:
         with safe_open(checkpoint_file(path), "numpy") as file:
             header = json.loads(file.metadata()["plainrl"])
+        upgrade_checkpoint(header, tensors={})
         return Checkpoint(header["method"], dict(header["settings"]), dict(header["progress"]), tensors={})
-    except (OSError, SafetensorError, ValueError, KeyError, TypeError):
+    except (OSError, SafetensorError, ValueError, LookupError, TypeError, AttributeError):
         return None
 
 
@@ -116,11 +116,12 @@ def named(tensors: Tensors, prefix: str) -> dict[str, np.ndarray]:
     return {name.removeprefix(prefix): x for name, x in tensors.items() if name.startswith(prefix)}
 
 
-def require_shapes(saved: Tensors, wanted: Mapping[str, Any], cure: str) -> None:
+def require_shapes(saved: Tensors, wanted: Mapping[str, Any], advice: str) -> None:
     """Refuse saved tensors unless they have the names and shapes of the `wanted` ones, which may be any framework's."""
     for name in sorted(saved.keys() | wanted.keys()):
         found, needed = (tuple(each[name].shape) if name in each else "absent" for each in (saved, wanted))
-        require(found == needed, f"the checkpoint does not fit this network ({name} is {found}, not {needed}): {cure}")
+        if found != needed:
+            raise UserError(f"the checkpoint does not fit this network ({name} is {found}, not {needed}): {advice}")
 
 
 def check_origin(path: Path, header: Mapping[str, Any], method: str) -> None:
@@ -136,3 +137,69 @@ def _checksum(header: str, tensors: Tensors) -> str:
         digest.update(f"{name} {tensor.dtype} {tensor.shape}".encode())
         digest.update(tensor.reshape(-1).view(np.uint8).data)
     return digest.hexdigest()
+
+
+# --------------------------------------------------------------------------------------------------- config.json
+
+
+def write_config(run_dir: Path, config: dict[str, Any]) -> None:
+    packages = dict(sorted((package.name, package.version) for package in distributions() if package.name))
+    versions = {"python": sys.version.split()[0], "packages": packages}
+    content = {"format": FORMAT_VERSION, **config, "checksum": _config_checksum(config), **versions}
+    write_json(run_dir / "config.json", content)
+
+
+def read_config(run_dir: Path) -> dict[str, Any]:
+    """Empty if there is none."""
+    path = run_dir / "config.json"
+    if not path.exists():
+        return {}
+    try:
+        config = json.loads(path.read_bytes())
+        if _is_well_formed(config):
+            config["edited"] = config.get("checksum") not in (None, _config_checksum(config))
+            upgrade_config(config)
+            return config
+    except (ValueError, LookupError, TypeError, AttributeError):
+        pass
+    raise UserError(f"{path} is damaged or not a PlainRL run's: restore it, or use another run folder")
+
+
+def saved_settings(run_dir: Path, method: str) -> dict[str, Any]:
+    """The arguments in a run folder's config.json; none if the folder holds no run."""
+    config = read_config(run_dir)
+    if config:
+        check_origin(run_dir / "config.json", config, method)
+    return config.get("args", {})
+
+
+def _is_well_formed(config: dict[str, Any]) -> bool:
+    if [type(config[name]) for name in ("format", "method", "args")] != [int, str, dict]:
+        return False
+    texts = [script[key] for script in scripts_of(config) for key in ("name", "sha256")]
+    return all(isinstance(text, str) for text in texts) and isinstance(config.get("planned_steps", 0), int)
+
+
+def scripts_of(config: Mapping[str, Any]) -> list[dict[str, str]]:
+    """The name and digest of each version of the code that trained the run, in order. Empty if it recorded none."""
+    earlier = config.get("earlier_scripts", [])
+    last = config.get("script")
+    return [*earlier, last or {"name": "code without a file", "sha256": ""}] if earlier or last else []
+
+
+def report_edits(run_dir: Path) -> None:
+    """Say so if the file is not as the run wrote it. One without a checksum is taken as it is."""
+    config = read_config(run_dir)
+    if config.get("edited"):
+        _report_once((run_dir / "config.json").absolute(), _config_checksum(config))
+
+
+@cache
+def _report_once(path: Path, version: int) -> None:
+    say(f"warning: {path} has been edited or damaged since the run wrote it")
+
+
+def _config_checksum(config: Mapping[str, Any]) -> int:
+    covered = [config.get(name) for name in ("method", "args", "run_id")]
+    covered += [config[name] for name in ("script", "earlier_scripts", "planned_steps") if name in config]
+    return zlib.crc32(json.dumps(covered, sort_keys=True).encode())

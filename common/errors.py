@@ -5,13 +5,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from types import ModuleType
 
-__all__ = ["UserError", "flag", "import_optional", "require", "users_code"]
-
 _FROM_USERS_CODE = "This error was raised in the environment's own code."
 
 
 class UserError(ValueError):
-    """Wrong input. The message names the cause and the cure."""
+    """Wrong input. The message names the cause and the remedy."""
 
 
 def require(condition: object, message: str) -> None:

@@ -3,16 +3,16 @@
 import hashlib
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any, get_args
 
+import numpy as np
+
 from common import errors
 from common.errors import UserError, require
-
-__all__ = ["check_output_path", "digest", "read_text", "replacing", "write_json"]
 
 _MAX_TEXT_BYTES = 256 * 2**20
 _RUN_FILES = (
@@ -22,7 +22,7 @@ _RUN_FILES = (
 
 
 def read_text(path: Path, *, save_as: str = "UTF-8", if_too_large: str = "") -> str:
-    """A user's text file. The keywords word the cure in the two refusals."""
+    """A user's text file. The keywords word the advice in the two refusals."""
     require(path.stat().st_size <= _MAX_TEXT_BYTES, f"{path} is larger than the limit of 256 MiB{if_too_large}")
     try:
         return path.read_text(encoding="utf-8-sig")
@@ -38,14 +38,17 @@ def check_output_path(path: Path, flag: str, *suffixes: str, args: object = None
     fits = (not suffixes or path.suffix.lower() in suffixes) and (path.is_file() or not path.exists())
     require(fits, f"{flag} {path} must name a {' or '.join(suffixes) or 'plain'} file")
     require(path.parent.is_dir(), f"{flag} {path}: create the folder {path.parent} first")
-    cure = "choose another name"
+
+    def refuse_if(condition: object, fault: str) -> None:
+        require(not condition, f"{flag} {path}{fault}: choose another name")
+
     for name, other in vars(args).items() if args is not None else ():
         if errors.flag(name) != flag and isinstance(other, Path | str) and _names_a_file(args, name):
-            require(not _is_same_file(path, Path(other)), f"{flag} {path} is also given as {errors.flag(name)}: {cure}")
-    require(not _belongs_to_a_run(path.resolve()), f"{flag} {path} would replace a checkpoint or a run's file: {cure}")
+            refuse_if(_is_same_file(path, Path(other)), f" is also given as {errors.flag(name)}")
+    refuse_if(_belongs_to_a_run(path.resolve()), " would replace a checkpoint or a run's file")
     writable = not path.exists() or (path.stat().st_mode & 0o222 and os.access(path, os.W_OK))  # root passes `access`
-    require(writable, f"{flag} {path} is read-only: {cure}")
-    require(os.access(path.resolve().parent, os.W_OK), f"{flag} {path}: its folder cannot be written to: {cure}")
+    refuse_if(not writable, " is read-only")
+    refuse_if(not os.access(path.resolve().parent, os.W_OK), ": its folder cannot be written to")
 
 
 def _names_a_file(args: Any, name: str) -> bool:
@@ -89,3 +92,18 @@ def replacing(path: Path) -> Iterator[Path]:
 def write_json(path: Path, content: object) -> None:
     with replacing(path) as scratch:
         scratch.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+
+
+def spreadsheet_text(cell: str) -> str:
+    """With an apostrophe before what a spreadsheet might run as a formula."""
+    may_run = cell.lstrip().startswith(tuple("=+-@")) or not cell[:1].isprintable()
+    return f"'{cell}" if may_run else cell
+
+
+def save_gif(path: Path, frames: Iterable[np.ndarray], frames_per_second: float = 10) -> None:
+    """Write [height, width, 3] uint8 frames as a looping GIF."""
+    from PIL import Image
+
+    first, *rest = map(Image.fromarray, frames)
+    with replacing(path) as scratch:
+        first.save(scratch, "GIF", save_all=True, append_images=rest, duration=1000 / frames_per_second, loop=0)

@@ -1,42 +1,32 @@
-"""The flags that every script shares, their checks, and where a flag that was not given gets its value."""
+"""The types of flags, the flags that every script has, and the groups by which a script says where values come from."""
 
 import dataclasses
+import inspect
 import json
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from decimal import Decimal, InvalidOperation
+from functools import cache
 from pathlib import Path
 from types import NoneType
-from typing import Annotated, Any, ClassVar, Literal, Self, get_args, get_origin
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self, TypeVar, get_args, get_origin
 
 import numpy as np
 import tyro
 
-from common.checkpoint import check_origin, peek_checkpoint
+from common import machine, trust
 from common.errors import UserError, flag, require
-from common.flags import Needs, idle_flags
 from common.messages import say
-from common.run_config import read_config, report_edits
 
-__all__ = [
-    "Count",
-    "Device",
-    "Inherited",
-    "JsonObject",
-    "Range",
-    "RunArgs",
-    "Seed",
-    "check_fields",
-    "require_multiple",
-    "require_unchanged",
-    "saved_settings",
-]
+# ---------------------------------------------------------------------------------------------------------- types
 
 
 @dataclass(frozen=True)
 class Range:
-    """A flag's limits, both included: `gamma: Annotated[float, Range(0, 1)]`. None passes; infinity and NaN do not."""
+    """A flag's limits, both included: `Annotated[float, Range(-1, 1)]`. None passes; infinity and NaN do not."""
 
     low: float
     high: float = math.inf
@@ -47,17 +37,7 @@ class Range:
         require(fits, f"{flag(name)} must be {wanted}, not {value}")
 
 
-@dataclass(frozen=True)
-class Inherited:
-    """The flags whose values a new run takes from the checkpoint that it starts from."""
-
-    architecture: tuple[str, ...]  # another value is refused
-    defaults: tuple[str, ...] = ()  # these may be changed
-    environment: tuple[str, ...] = ()  # likewise, and they are not taken along to another --env-id
-    task: tuple[str, ...] = ()  # from the preset, with a notice; on any but the default --env-id, like `environment`
-
-
-def _parse_count(words: list[str]) -> int:
+def _parse_integer(words: list[str]) -> int:
     try:
         number = Decimal(words[0])
         if abs(number) < 10**18 and number == int(number):
@@ -67,30 +47,32 @@ def _parse_count(words: list[str]) -> int:
     raise ValueError(f"{words[0]} is not a whole number below 1e18")
 
 
-Count = Annotated[
-    int,
-    tyro.constructors.PrimitiveConstructorSpec(
-        nargs=1,
-        metavar="COUNT",
-        instance_from_str=_parse_count,
-        is_instance=lambda value: isinstance(value, int),
-        str_from_instance=lambda value: [str(value)],
-    ),
-]
-"""An int flag that also accepts 1e9."""
+_ACCEPTS_1E9 = tyro.constructors.PrimitiveConstructorSpec(
+    nargs=1,
+    metavar="INT",
+    instance_from_str=_parse_integer,
+    is_instance=lambda value: isinstance(value, int),
+    str_from_instance=lambda value: [str(value)],
+)
 
+Count = Annotated[int, _ACCEPTS_1E9, Range(1)]
+Whole = Annotated[int, _ACCEPTS_1E9, Range(0)]
+Size = Annotated[int, _ACCEPTS_1E9, Range(1, 8192)]  # of a network: widths, heads, layers
+Steps = Annotated[int, _ACCEPTS_1E9]  # a budget, which each script holds against the size of an iteration
 Seed = Annotated[int, Range(0, 2**32 - 1)]
-JsonObject = Annotated[str | None, "JSON object"]  # `check_fields` gives it one spelling; in Python it may be a dict
+Fraction = Annotated[float, Range(0, 1)]
+Positive = Annotated[float, Range(1e-30, 1e30)]
+NonNegative = Annotated[float, Range(0, 1e30)]
 Device = Literal["auto", "cpu", "gpu", "tpu"]
+JsonObject = Annotated[str | None, "JSON object"]  # in Python it may be a dict
 
 
 def check_fields(args: Any) -> None:
-    """Hold each field of a dataclass to its `Range`, or to its `Literal`'s values. A tuple is checked item by item."""
+    """Give each field of a dataclass the form that the command line would, and hold it to its `Range` or `Literal`."""
     for field in dataclasses.fields(args):
-        value = getattr(args, field.name)
-        if field.type == JsonObject:
-            object.__setattr__(args, field.name, _json_object(field.name, value))
-        items = value if isinstance(value, tuple | list) else [value]
+        value = converted(field, getattr(args, field.name))
+        object.__setattr__(args, field.name, value)
+        items = value if isinstance(value, tuple) else [value]
         kinds = _parts(field.type)
         choices = [choice for kind in kinds if get_origin(kind) is Literal for choice in get_args(kind)]
         if choices and not (value is None and NoneType in kinds):
@@ -101,31 +83,25 @@ def check_fields(args: Any) -> None:
                 limits.check(field.name, item)
 
 
-def _parts(kind: Any) -> list[Any]:
-    """An annotation and all that is nested in it."""
-    return [kind, *(part for inner in get_args(kind) for part in _parts(inner))]
+def converted(field: dataclasses.Field, value: Any) -> Any:
+    """A value from Python or JSON, as the command line would have given it."""
+    kinds = _parts(field.type)
+    if "JSON object" in kinds:
+        return json_object(field.name, value)
+    if isinstance(value, np.generic):  # which JSON would hold as text
+        value = value.item()
+    if isinstance(value, float) and int in kinds and float not in kinds:  # such as 1e9
+        require(value.is_integer(), f"{flag(field.name)} must be a whole number, not {value}")
+        return int(value)
+    if isinstance(value, list):
+        return tuple(value)
+    if isinstance(value, str) and Path in kinds:
+        return Path(value)
+    return value
 
 
-def require_multiple(args: object, whole: str, part: str) -> None:
-    total = getattr(args, whole)
-    divisor = getattr(args, part)
-    require(total % divisor == 0, f"{flag(whole)} {total} must be a multiple of {flag(part)} {divisor}: change either")
-
-
-def require_unchanged(args: "RunArgs", names: Iterable[str], reason: str) -> None:
-    """Refuse flags that would be ignored, for this `reason`, unless they have their preset's or an inherited value."""
-    source = getattr(args, "load_model", None)
-    loaded = args._settings_in(source)
-    if source and not loaded:  # the file is gone, so that inherited values cannot be told from given ones
-        return
-    for name in names:
-        usual = args.presets[args.preset].get(name, getattr(type(args), name))
-        require(
-            getattr(args, name) in (usual, loaded.get(name, usual)), f"{flag(name)} has no effect {reason}: drop it"
-        )
-
-
-def _json_object(name: str, value: Any) -> str | None:
+def json_object(name: str, value: Any) -> str | None:
+    """One spelling of a JSON object, or None for an empty one."""
     example = """'{"length": 10}'"""
     try:
         parsed = json.loads(value) if isinstance(value, str) else {} if value is None else value
@@ -135,165 +111,9 @@ def _json_object(name: str, value: Any) -> str | None:
         raise UserError(f"{flag(name)} {value} must be a JSON object such as {example} ({error})") from None
 
 
-def saved_settings(run_dir: Path, method: str) -> dict[str, Any]:
-    """The arguments in a run folder's config.json; none if the folder holds no run."""
-    config = read_config(run_dir)
-    if config:
-        check_origin(run_dir / "config.json", config, method)
-    return config.get("args", {})
-
-
-class _FillsDefaults(type):
-    """Gives `Args(preset=...)` and `Args(run_dir=..., resume=True)` the meaning that they have as flags."""
-
-    def __call__(cls: Any, **given: Any) -> Any:
-        return super().__call__(**cls._defaults(given) | given)
-
-
-@dataclass(frozen=True, kw_only=True)
-class RunArgs(metaclass=_FillsDefaults):
-    """Base of a script's `Args`. A given value outranks the resumed run's, then --load-model's, then the preset's."""
-
-    preset: str = "paper"
-    """named defaults, which other flags override: paper (the original's), cpu (two cores) or smoke (seconds)"""
-    seed: Seed = 0
-    """seed of every random draw"""
-    device: Device = "auto"
-    """kind of device to train on; auto takes a CUDA GPU (in JAX, also a TPU), or else the CPU, also on a Mac"""
-    run_dir: Path | None = None
-    """folder for logs and checkpoints; by default a new one under runs/"""
-    resume: bool = False
-    """continue the run in --run-dir with its own settings, or start it if there is none"""
-    max_minutes: Annotated[float | None, Range(0)] = None
-    """stop resumably this long after the launch, once an iteration is done"""
-    checkpoint_every: Annotated[int | None, Range(1)] = 10
-    """iterations between checkpoints, or None to pace them by the clock; one is also written whenever the run stops"""
-    keep_every: Annotated[int, Range(0)] = 0
-    """iterations between checkpoints that are kept under their step number; 0 keeps none"""
-    track: bool = False
-    """mirror the metrics to Weights & Biases"""
-
-    method: ClassVar[str]  # marks the script's run folders and checkpoints
-    presets: ClassVar[Mapping[str, Mapping[str, Any]]]  # what each preset changes
-    env_presets: ClassVar[Mapping[str, Mapping[str, Mapping[str, Any]]]] = {}  # and then, for each --env-id
-    may_change: ClassVar[tuple[str, ...]] = ("max_minutes", "checkpoint_every", "keep_every", "track")  # on resuming
-    per_launch: ClassVar[tuple[str, ...]] = ("run_dir", "resume", "device", "max_minutes")  # never from a saved run
-    if_not_saved: ClassVar[Mapping[str, Any]] = {}  # what a run had that is older than these flags
-    inherited: ClassVar[Mapping[str, Inherited]] = {}  # for each flag that names a checkpoint, such as load_model
-
-    def __post_init__(self) -> None:
-        for field in dataclasses.fields(self):
-            object.__setattr__(self, field.name, _converted(field, getattr(self, field.name)))
-        check_fields(self)
-        Range(1).check("checkpoint_every", self.checkpoint_every)  # a script may declare it again, with its own default
-        require(self.run_dir is not None or not self.resume, "--resume needs --run-dir, the folder of the run")
-
-    def to_settings(self) -> dict[str, Any]:
-        """The arguments as JSON values."""
-        return json.loads(json.dumps(dataclasses.asdict(self), default=str))
-
-    @classmethod
-    def from_settings(cls, settings: Mapping[str, Any], **changes: Any) -> Self:
-        """The arguments of a saved run, less those that belong to one launch."""
-        return cls(**cls._inherit(settings) | changes)
-
-    @classmethod
-    def preset_for(cls, preset: str, env_id: str) -> dict[str, Any]:
-        """What a preset changes in this environment."""
-        return {**cls.presets[preset], **cls.env_presets.get(env_id, {}).get(preset, {})}
-
-    @classmethod
-    def upgraded(cls, settings: Mapping[str, Any]) -> dict[str, Any]:
-        """The settings of a saved run, of any release, as today's flags would give them."""
-        return {**cls.if_not_saved, **settings}
-
-    @property
-    def flag_needs(self) -> list[Needs]:
-        """The flags that have an effect only together with others."""
-        return []
-
-    def check_against_source(self, source: Path, settings: Mapping[str, Any]) -> None:
-        """Refuse flags that contradict the `settings` of the checkpoint that the run starts from. Name another task."""
-        ours = self.to_settings()
-        theirs = ours | self.upgraded(settings)
-        changed = {name for name in ours if ours[name] != theirs[name]} - set(idle_flags(self.flag_needs))
-        for option, names in self.inherited.items():
-            if getattr(self, option) != source:
-                continue
-            for name in names.architecture:
-                require(
-                    name not in changed,
-                    f"{flag(name)} is {ours[name]}, but {flag(option)} {source} has {theirs[name]}: drop the flag",
-                )
-            if task := [f"{flag(name)} {ours[name]}, not {theirs[name]}" for name in names.task if name in changed]:
-                say(f"note: the task differs from that of {source}: {'; '.join(task)}")
-
-    @classmethod
-    def _defaults(cls, given: Mapping[str, Any]) -> dict[str, Any]:
-        preset = given.get("preset", "paper")
-        require(preset in cls.presets, f"unknown --preset {preset}: choose from {', '.join(cls.presets)}")
-        loaded = cls._loaded_settings(given)
-        env_id = {**cls.presets[preset], **loaded, **given}.get("env_id", getattr(cls, "env_id", ""))
-        defaults = cls.preset_for(preset, env_id) | loaded
-        if given.get("resume") and given.get("run_dir") is not None:
-            defaults |= cls._resumed_settings(Path(given["run_dir"]))
-        return defaults
-
-    @classmethod
-    def _unchecked_defaults(cls, given: Mapping[str, Any]) -> Self:
-        """For the command line's parser. They may be valid only together with flags that it has yet to read."""
-        values = cls._defaults(given)
-        defaults = object.__new__(cls)
-        for field in dataclasses.fields(cls):
-            if field.name in values:
-                vars(defaults)[field.name] = _converted(field, values[field.name])
-            elif field.default_factory is not dataclasses.MISSING:
-                vars(defaults)[field.name] = field.default_factory()
-        return defaults
-
-    @classmethod
-    def _loaded_settings(cls, given: Mapping[str, Any]) -> dict[str, Any]:
-        loaded: dict[str, Any] = {}
-        for option, inherited in cls.inherited.items():
-            saved = cls._settings_in(given.get(option))
-            names = [*inherited.architecture, *inherited.defaults]
-            if given.get("env_id") in (None, saved.get("env_id")):
-                is_default_env = saved.get("env_id") == getattr(cls, "env_id", None)
-                names += inherited.environment if is_default_env else inherited.environment + inherited.task
-            loaded |= {name: saved[name] for name in names if name in saved}
-        return loaded
-
-    @classmethod
-    def _settings_in(cls, source: Path | str | None) -> dict[str, Any]:
-        """Empty for a file that cannot be used, which is refused when its weights are needed."""
-        checkpoint = peek_checkpoint(Path(source)) if source else None
-        if checkpoint is None or checkpoint.method != cls.method:
-            return {}
-        return cls.upgraded(checkpoint.settings)
-
-    @classmethod
-    def _resumed_settings(cls, run_dir: Path) -> dict[str, Any]:
-        path = run_dir / "config.json"
-        saved = saved_settings(run_dir, cls.method)
-        if not saved:
-            begun = (run_dir / "metrics.jsonl").exists() or (run_dir / "checkpoints").exists()
-            require(not begun, f"{run_dir} has no config.json: restore it, or choose another --run-dir")
-            return {}
-        try:
-            for field in dataclasses.fields(cls):
-                if field.name in saved and not _could_be_saved(field, saved[field.name]):
-                    raise TypeError(f"{flag(field.name)} is {json.dumps(saved[field.name])}")
-            cls.from_settings(saved)
-        except (ValueError, TypeError) as error:
-            raise UserError(f"cannot resume with the settings in {path}: {error}") from None
-        report_edits(run_dir)
-        return cls._inherit(saved)
-
-    @classmethod
-    def _inherit(cls, settings: Mapping[str, Any]) -> dict[str, Any]:
-        unknown = sorted(map(flag, settings.keys() - {field.name for field in dataclasses.fields(cls)}))
-        require(not unknown, f"this script lacks the saved run's {', '.join(unknown)}: use the script that made it")
-        return {name: value for name, value in cls.upgraded(settings).items() if name not in cls.per_launch}
+def _parts(kind: Any) -> list[Any]:
+    """An annotation and all that is nested in it."""
+    return [kind, *(part for inner in get_args(kind) for part in _parts(inner))]
 
 
 def _could_be_saved(field: dataclasses.Field, value: Any) -> bool:
@@ -308,16 +128,169 @@ def _could_be_saved(field: dataclasses.Field, value: Any) -> bool:
     return numeric or not textual or not isinstance(value, int | float)
 
 
-def _converted(field: dataclasses.Field, value: Any) -> Any:
-    """A value from Python or JSON, as the command line would have given it."""
-    kinds = _parts(field.type)
-    if isinstance(value, np.generic):  # which JSON would hold as text
-        value = value.item()
-    if isinstance(value, float) and int in kinds and float not in kinds:  # such as 1e9
-        require(value.is_integer(), f"{flag(field.name)} must be a whole number, not {value}")
-        return int(value)
-    if isinstance(value, list):
-        return tuple(value)
-    if isinstance(value, str) and Path in kinds:
-        return Path(value)
-    return value
+def require_multiple(args: object, whole: str, part: str) -> None:
+    total = getattr(args, whole)
+    divisor = getattr(args, part)
+    require(total % divisor == 0, f"{flag(whole)} {total} must be a multiple of {flag(part)} {divisor}: change either")
+
+
+# --------------------------------------------------------------------------------------------------------- groups
+
+
+class Group:
+    """A dataclass that derives from one of the four groups below, and not from `RunArgs`, puts its flags into it."""
+
+    loaded_by: ClassVar[tuple[str, ...]] = ("load_model",)  # the flags that name the checkpoint
+
+
+class NetworkFlags(Group):
+    """--load-model takes these from its checkpoint, and refuses another value."""
+
+
+class EnvFlags(Group):
+    """--load-model takes these from its checkpoint, unless they are given or --env-id is another."""
+
+
+class TaskFlags(Group):
+    """These come from the preset, with a notice if --load-model's differ. Off the default --env-id, like `EnvFlags`."""
+
+
+class LaunchFlags(Group):
+    """These belong to one launch, and are never taken from a saved run."""
+
+
+_Value = TypeVar("_Value")
+Inherited = Annotated[_Value, "inherited"]  # one flag that --load-model takes from its checkpoint, unless it is given
+
+
+def flags_in(args_type: Any, group: Any, loaded_by: str | None = None) -> list[str]:
+    """The flags of a `Group`, or the `Inherited` ones. With `loaded_by`, only those that this flag loads."""
+    groups = [base for base in args_type.__mro__ if issubclass(base, Group) and not issubclass(base, RunArgs)]
+    owners = {name: base for base in reversed(groups) for name in inspect.get_annotations(base)}
+    names = []
+    for field in dataclasses.fields(args_type):
+        owner = owners.get(field.name, Group)
+        is_inherited = "inherited" in _parts(field.type)
+        belongs = is_inherited if group is Inherited else issubclass(owner, group) and not is_inherited
+        if belongs and loaded_by in (None, *owner.loaded_by):
+            names.append(field.name)
+    return names
+
+
+# ----------------------------------------------------------------------------------------------------- idle flags
+
+
+class Needs(NamedTuple):
+    """`Needs("--two-hot", args.two_hot, "num_bins value_range")`: those flags have no effect without it."""
+
+    what: str
+    is_met: object
+    flags: str
+
+
+_typed: ContextVar[Sequence[str]] = ContextVar("typed", default=())
+
+
+@contextmanager
+def typed_on_command_line(words: Sequence[str]) -> Iterator[None]:
+    token = _typed.set([word.partition("=")[0].replace("_", "-") for word in words])
+    try:
+        yield
+    finally:
+        _typed.reset(token)
+
+
+def times_typed(name: str) -> int:
+    return _typed.get().count(flag(name))
+
+
+def idle_flags(needs: Iterable[Needs]) -> dict[str, str]:
+    """Each flag that has no effect, and the first thing that it lacks."""
+    return {name: need.what for need in reversed(list(needs)) if not need.is_met for name in need.flags.split()}
+
+
+def note_idle_flags(needs: Iterable[Needs]) -> None:
+    """Name the flags that were typed in vain. A call from Python types none, and so hears nothing."""
+    for name, what in idle_flags(needs).items():
+        for spelling in (name, f"no_{name}"):
+            if times_typed(spelling) and machine.is_rank_zero():
+                say(f"warning: {flag(spelling)} has no effect without {what}")
+
+
+# --------------------------------------------------------------------------------------------------- shared flags
+
+
+@dataclass(frozen=True, kw_only=True)
+class Flags:
+    """Base of a script's `Args` and `EvalArgs`."""
+
+    def __post_init__(self) -> None:
+        check_fields(self)
+
+    @property
+    def flag_needs(self) -> list[Needs]:
+        """The flags that have an effect only together with others."""
+        return []
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunArgs(Flags):
+    """Base of a script's `Args`. A given value outranks the resumed run's, then --load-model's, then the preset's."""
+
+    preset: str = "paper"
+    """named defaults, which other flags override: paper (the original's), cpu (two cores) or smoke (seconds)"""
+    seed: Seed = 0
+    """seed of every random draw"""
+    device: Device = "auto"
+    """kind of device to train on; auto takes a CUDA GPU (in JAX, also a TPU), or else the CPU, also on a Mac"""
+    run_dir: Path | None = None
+    """folder for logs and checkpoints; by default a new one under runs/"""
+    resume: bool = False
+    """continue the run in --run-dir with its own settings, or start it if there is none"""
+    load_model: Path | None = None
+    """start from the weights of this checkpoint or run folder, which also sets the network's flags"""
+    max_minutes: NonNegative | None = None
+    """stop resumably this long after the launch, once an iteration is done"""
+    checkpoint_every: Count | None = None
+    """iterations between checkpoints, or None to pace them by the clock; one is also written whenever the run stops"""
+    keep_every: Whole = 0
+    """iterations between checkpoints that are kept under their step number; 0 keeps none"""
+    track: bool = False
+    """mirror the metrics to Weights & Biases"""
+
+    # `cli.with_presets` sets these.
+    method: ClassVar[str]
+    may_change: ClassVar[tuple[str, ...]]
+    preset_for: ClassVar[Callable[[str, str | None], dict[str, Any]]]
+
+    def __new__(cls, **given: Any) -> Self:
+        args = super().__new__(cls)
+        vars(args)["_given"] = frozenset(given)  # the other fields take the values of a preset or a saved run
+        return args
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(self.run_dir is not None or not self.resume, "--resume needs --run-dir, the folder of the run")
+
+    def to_settings(self) -> dict[str, Any]:
+        """The arguments as JSON values."""
+        return json.loads(json.dumps(dataclasses.asdict(self), default=str))
+
+    @classmethod
+    def from_settings(cls, settings: Mapping[str, Any], **changes: Any) -> Self:
+        """The arguments that a file holds, less those of its launch. It may be a stranger's: see `common.trust`."""
+        fields = {field.name: field for field in dataclasses.fields(cls)}
+        unknown = sorted(map(flag, settings.keys() - fields.keys()))
+        require(not unknown, f"this script lacks the saved run's {', '.join(unknown)}: use the script that made it")
+        for name, value in settings.items():
+            is_usable = name in changes or isinstance(value, dict) or _could_be_saved(fields[name], value)
+            require(is_usable, f"the saved {flag(name)} is {json.dumps(value, default=str)}, which is of another type")
+        values = {name: value for name, value in settings.items() if name not in launch_flags(cls)} | changes
+        trust.require_typed(values.get("env_id"), json_object("env_kwargs", values.get("env_kwargs")))
+        defaults = {name: field.default for name, field in fields.items() if field.default is not dataclasses.MISSING}
+        return cls(**defaults | cls.preset_for(values.get("preset", "paper"), values.get("env_id")) | values)
+
+
+@cache
+def launch_flags(args_type: type) -> list[str]:
+    return ["run_dir", "resume", "device", "max_minutes", *flags_in(args_type, LaunchFlags)]

@@ -1,22 +1,23 @@
-"""A run's metrics: one JSON line per iteration, mirrored to TensorBoard and optionally to Weights & Biases."""
+"""A run's metrics: one JSON line per iteration, mirrored to TensorBoard and Weights & Biases, and drawn as a curve."""
 
-import io
+import importlib
 import json
 import math
 import os
+import sys
 import time
 import zlib
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from common.errors import UserError, import_optional, require
 from common.files import replacing
 from common.messages import say
-from common.tracking import open_wandb_run
-
-__all__ = ["MetricsLog", "read_metrics"]
 
 _NAME = "metrics.jsonl"
 _GENERATION = "charts/generation"
@@ -104,78 +105,141 @@ def _drop_rows_after(run_dir: Path, step: int) -> None:
             scratch.write_bytes(b"".join(kept))
 
 
-def _histograms(metrics: Mapping[str, float]) -> dict[str, dict[str, Any]]:
-    """The metrics "histograms/name/0", "histograms/name/1", ... are the bars of one histogram, in this order."""
-    bars: dict[str, list[float]] = {}
-    for tag, value in metrics.items():
-        if tag.startswith("histograms/"):
-            bars.setdefault(tag.rpartition("/")[0], []).append(value)
-    return {
-        tag: dict(min=0, max=len(each), num=sum(each), bucket=each, bucket_limit=range(1, len(each) + 1))
-        for tag, each in bars.items()
-    }
-
-
 class MetricsLog:
     """Continues the log after `step`. Later rows were never checkpointed and will come again, so they are dropped."""
 
     def __init__(
         self, run_dir: Path, step: int, track: Mapping[str, Any] | None = None, run_id: str | None = None
     ) -> None:
-        from tensorboard.compat.proto.event_pb2 import Event, SessionLog
-        from tensorboard.summary.writer.event_file_writer import EventFileWriter
-
-        self._wandb = None if track is None else open_wandb_run(run_dir, run_id, track)
+        self._wandb = None if track is None else _open_wandb_run(run_dir, run_id, track)
         _drop_rows_after(run_dir, step)
         self.checksum = _checksum(row for row in read_metrics(run_dir) if row["step"] <= step)
         self._file = (run_dir / _NAME).open("ab")
-        self._board = EventFileWriter(str(run_dir))
-        restart = SessionLog(status=SessionLog.START)  # TensorBoard forgets the points from this step on
-        self._board.add_event(Event(wall_time=time.time(), step=step + 1, session_log=restart))
+        self._board = _import_tensorboardx().SummaryWriter(
+            str(run_dir.absolute()),  # a relative path might be taken for a cloud's address
+            purge_step=step + 1,
+            filename_suffix=f".{time.time_ns()}",  # two launches may fall into one second
+            flush_secs=1,
+            max_queue=0,  # no limit, so that a full disk cannot block the run
+        )
 
     def write(self, step: int, seconds: float, metrics: Mapping[str, float]) -> None:
-        from tensorboard.compat.proto.event_pb2 import Event
-        from tensorboard.compat.proto.summary_pb2 import Summary
-
         row = {"step": step, "seconds": round(seconds, 3), **metrics}
         self._file.write(json.dumps(row).encode() + b"\n")
         self._file.flush()
-        values = [Summary.Value(tag=tag, simple_value=value) for tag, value in metrics.items()]
-        values += [Summary.Value(tag=tag, histo=bars) for tag, bars in _histograms(metrics).items()]
-        self._board.add_event(Event(wall_time=time.time(), step=step, summary=Summary(value=values)))
-        self._board.flush()
+        histograms = defaultdict(list)  # "histograms/name/0", "histograms/name/1", ... are the bars of one
+        for tag, value in metrics.items():
+            self._board.add_scalar(tag, value, step)
+            if tag.startswith("histograms/"):
+                histograms[tag.rpartition("/")[0]].append(value)
+        for tag, bars in histograms.items():
+            edges = range(1, len(bars) + 1)
+            self._board.add_histogram_raw(tag, 0, len(bars), sum(bars), 0, 0, edges, bars, step)
         if self._wandb is not None:
             self._wandb.log(dict(metrics), step=step)
         self.checksum = _checksum([row], self.checksum)
 
     def write_picture(self, step: int, tag: str, picture: np.ndarray) -> None:
         """Show a [height, width, 3] uint8 picture in TensorBoard."""
-        from PIL import Image
-        from tensorboard.compat.proto.event_pb2 import Event
-        from tensorboard.compat.proto.summary_pb2 import Summary
-
-        png, (height, width, _) = io.BytesIO(), picture.shape
-        Image.fromarray(picture).save(png, "PNG")
-        image = Summary.Image(height=height, width=width, colorspace=3, encoded_image_string=png.getvalue())
-        summary = Summary(value=[Summary.Value(tag=tag, image=image)])
-        self._board.add_event(Event(wall_time=time.time(), step=step, summary=summary))
+        self._board.add_image(tag, picture, step, dataformats="HWC")
 
     def write_settings(self, step: int, settings: Mapping[str, Any]) -> None:
-        """Show the settings in TensorBoard's tab for text."""
-        from tensorboard.compat.proto.event_pb2 import Event
-        from tensorboard.plugins.text.summary_v2 import text_pb
-
-        # Markdown takes indented lines literally.
+        """Show the settings in TensorBoard's tab for text, indented so that Markdown takes them literally."""
         lines = [f"    {name}: {json.dumps(value, ensure_ascii=False)}" for name, value in settings.items()]
-        text = "\n".join(lines).encode(errors="backslashreplace")
-        self._board.add_event(Event(wall_time=time.time(), step=step, summary=text_pb("settings", text)))
+        self._board.add_text("settings", "\n".join(lines).encode(errors="backslashreplace").decode(), step)
 
     def sync(self) -> None:
         """Put the rows on disk, ahead of a checkpoint that counts on them."""
         os.fsync(self._file.fileno())
 
     def close(self) -> None:
-        self._file.close()
         self._board.close()
+        self._file.close()
         if self._wandb is not None:
             self._wandb.finish()
+
+
+def _import_tensorboardx() -> Any:
+    """It would import torch for a type hint, which costs the JAX script seconds and loads a second CUDA runtime."""
+    torch = sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+    try:
+        return importlib.import_module("tensorboardX")
+    finally:
+        if torch is None:
+            del sys.modules["torch"]
+
+
+# ---------------------------------------------------------------------------------------------- Weights & Biases
+
+
+def require_wandb_login() -> None:
+    """On a terminal wandb asks for a missing key. Elsewhere its lack is an error."""
+    with _wandb() as wandb:
+        if wandb.setup().settings.mode not in ("offline", "dryrun", "disabled"):
+            wandb.login()
+
+
+def _open_wandb_run(run_dir: Path, run_id: str | None, settings: Mapping[str, Any]) -> Any:
+    """Start the wandb run with this id, or continue it."""
+    with _wandb() as wandb:
+        users = wandb.setup().settings  # from WANDB_PROJECT and the like, which an argument would override
+        return wandb.init(
+            project=users.project or "plainrl",
+            name=users.run_name or run_dir.resolve().name,
+            id=users.run_id or run_id,
+            resume=users.resume or "allow",
+            dir=run_dir,
+            config=dict(settings),
+        )
+
+
+@contextmanager
+def _wandb() -> Iterator[Any]:
+    wandb = import_optional("wandb", "--track")
+    try:
+        yield wandb
+    except wandb.Error as error:
+        cause = " ".join(str(error).split())
+        advice = "run `wandb login`, or set WANDB_API_KEY or WANDB_MODE=offline"
+        raise UserError(f"--track cannot use Weights & Biases ({cause}): {advice}") from None
+
+
+# --------------------------------------------------------------------------------------------- scores and curves
+
+
+def mean_and_error(values: np.ndarray) -> tuple[float, float]:
+    """The mean and its standard error, which is 0 for a single value."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        mean = float(values.mean())
+        error = float(values.std(ddof=1) / len(values) ** 0.5) if len(values) > 1 else 0.0
+    require(np.isfinite([mean, error]).all(), f"the score is {mean} +- {error}: check the environment's rewards")
+    return mean, error
+
+
+def save_curve(run_dir: Path, tag: str, title: str) -> None:
+    """Draw one metric of a run against steps or generations, as curve.png in its folder."""
+    from matplotlib.figure import Figure
+
+    unit, points = learning_curve(read_metrics(run_dir), tag)
+    figure = Figure(figsize=(6.4, 3.6), layout="constrained")
+    axes = figure.subplots()
+    if len(points):
+        axes.plot(*points.T, ".", color="C0", alpha=0.25, markersize=3)
+        means = np.array([part.mean(axis=0) for part in np.array_split(points, min(len(points), 50))])
+        axes.plot(*means.T, color="C0")
+    label_axes(axes, title, unit, plain_name(tag))
+    with replacing(run_dir / "curve.png") as scratch:
+        figure.savefig(scratch, dpi=110)
+
+
+def label_axes(axes: Any, title: str, x_label: str, y_label: str) -> None:
+    """Name a learning curve's axes. Large counts read 200k or 1.5M."""
+    from matplotlib.ticker import EngFormatter, MaxNLocator
+
+    axes.set_title(title, parse_math=False)
+    axes.set_xlabel(x_label)
+    axes.set_ylabel(y_label, parse_math=False)
+    axes.grid(alpha=0.3)
+    if x_label != "minutes":
+        axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10], integer=True, min_n_ticks=1))
+        axes.xaxis.set_major_formatter(EngFormatter(sep=""))

@@ -1,30 +1,24 @@
-"""What this machine offers, and how to get the most from it."""
+"""What this machine offers (cores, memory, a GPU), and how to get the most from it."""
 
 import atexit
 import ctypes
 import gc
+import math
 import os
 import platform
+import shutil
 import tempfile
+from collections.abc import Iterator, Mapping
+from importlib.metadata import version
 from pathlib import Path
+from typing import Literal
 
 import loky
 import psutil
 from platformdirs import user_cache_path
 
-from common.errors import require
-from common.machine import check_device, memory_limits
-
-__all__ = [
-    "cache_dir",
-    "cores",
-    "default_threads",
-    "free_memory",
-    "local_processes",
-    "require_memory",
-    "reuse_freed_memory",
-    "torch_device_name",
-]
+from common.errors import UserError, require
+from common.messages import say
 
 MPI_RANK_VARIABLES = ("PMI_RANK", "PMIX_RANK", "OMPI_COMM_WORLD_RANK")
 
@@ -48,8 +42,8 @@ def fit_thread_pools_to_quota() -> None:
 
 
 def is_rank_zero() -> bool:
-    """Under MPI, or in no MPI job at all."""
-    return all(os.environ.get(name, "0") == "0" for name in MPI_RANK_VARIABLES)
+    """Under MPI or torchrun, or in no job at all."""
+    return all(os.environ.get(name, "0") == "0" for name in (*MPI_RANK_VARIABLES, "RANK"))
 
 
 def local_processes() -> int:
@@ -69,13 +63,6 @@ def require_memory(needed: float, free: float, flags: str) -> None:
         needed <= free,
         f"this run may need {needed / 2**30:,.1f} GiB of memory and {free / 2**30:.1f} GiB are free: lower {flags}",
     )
-
-
-def torch_device_name(wanted: str, has_gpu: bool) -> str:
-    """What PyTorch calls the device that --device asks for."""
-    on_gpu = has_gpu and wanted != "cpu"
-    check_device(wanted, "gpu" if on_gpu else "cpu", "PyTorch")
-    return "cuda" if on_gpu else "cpu"
 
 
 def reuse_freed_memory() -> None:
@@ -114,3 +101,85 @@ def is_writable(folder: Path) -> bool:
     except OSError:
         return False
     return True
+
+
+# ---------------------------------------------------------------------------------------------- limits on memory
+
+
+def memory_limits() -> list[int]:
+    """Each limit that Linux or Slurm puts on this process, in bytes. psutil knows only the machine's."""
+    return [*cgroup_limits(), *_slurm_limit(), *_address_space_limit()] if psutil.LINUX else []
+
+
+def cgroup_limits(root: Path = Path("/")) -> Iterator[int]:
+    """Those of this process's cgroup and of all above it, since Slurm limits the job and not its tasks."""
+    membership = root / "proc/self/cgroup"
+    for line in membership.read_text().splitlines() if membership.exists() else ():
+        _, controllers, path = line.split(":", 2)
+        if controllers not in ("", "memory"):  # version 2 names none
+            continue
+        name = "memory.limit_in_bytes" if controllers else "memory.max"
+        group = Path(path.lstrip("/"))
+        for folder in (group, *group.parents):
+            file = root / "sys/fs/cgroup" / controllers / folder / name
+            if os.access(file, os.R_OK) and (limit := file.read_text().strip()) != "max":
+                yield int(limit)
+
+
+def _slurm_limit() -> Iterator[int]:
+    """--mem or --mem-per-cpu, which some clusters enforce without a cgroup."""
+    per_node = int(os.environ.get("SLURM_MEM_PER_NODE", 0))
+    per_cpu = int(os.environ.get("SLURM_MEM_PER_CPU", 0))
+    cpus = int(os.environ.get("SLURM_CPUS_ON_NODE", 0))
+    if mebibytes := per_node or per_cpu * cpus:
+        yield mebibytes * 2**20
+
+
+def _address_space_limit() -> Iterator[int]:
+    """`ulimit -v`, less the addresses that are taken but hold no memory."""
+    process = psutil.Process()
+    limit, _ = process.rlimit(psutil.RLIMIT_AS)
+    if limit != psutil.RLIM_INFINITY:
+        memory = process.memory_info()
+        yield limit - (memory.vms - memory.rss)
+
+
+# ------------------------------------------------------------------------------------------- devices and workers
+
+Framework = Literal["JAX", "PyTorch"]
+
+
+def check_device(wanted: str, found: str, framework: Framework) -> None:
+    """`found` is the kind of device that the framework would run on."""
+    has_unused_gpu = found == "cpu" and _has_nvidia_driver()
+    if wanted == "auto":
+        if has_unused_gpu:
+            say(f"note: {framework} runs on the cpu, though an NVIDIA driver is present. {_install_line(framework)}")
+    elif wanted != found:
+        advice = _install_line(framework) if wanted == "gpu" and has_unused_gpu else f"Give --device {found}"
+        raise UserError(f"--device {wanted} is not available, {framework} runs on the {found}. {advice}")
+
+
+def _has_nvidia_driver() -> bool:
+    is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    return shutil.which("nvidia-smi") is not None and not is_hidden
+
+
+def _install_line(framework: Framework) -> str:
+    """Both get CUDA 13, since the cuDNN wheels of two CUDAs overwrite each other."""
+    if framework == "JAX":
+        packages = f'"jax[cuda13]=={version("jax")}"'
+    else:  # pip takes an installed 2.13.0+cpu for 2.13.0
+        packages = f"--force-reinstall torch=={version('torch').partition('+')[0]}"
+    return f"On Linux or WSL 2, with driver 580 or later: pip install {packages}"
+
+
+def idle_worker_notes(workers: int, kind: str, jobs: Mapping[str, tuple[int, int, str]]) -> Iterator[str]:
+    """Work is cut into tasks whatever the number of workers, so that results do not depend on it. Some may then idle.
+
+    `jobs` has, for each kind of work, its items, the items of a task, and the advice that makes more tasks.
+    """
+    for job, (items, task_size, advice) in jobs.items():
+        tasks = math.ceil(items / task_size)
+        if tasks < workers:
+            yield f"{job} has {tasks} task(s) at a time, so {workers - tasks} of {workers} {kind} wait: {advice}"

@@ -8,8 +8,6 @@ from typing import Any, TextIO
 
 from tqdm import tqdm
 
-__all__ = ["progress_bar", "say"]
-
 _SECONDS_BETWEEN_LINES = 30
 
 

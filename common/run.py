@@ -1,4 +1,4 @@
-"""A training run's folder and bookkeeping: what is logged, when it is saved, and how it stops and resumes."""
+"""A training run's bookkeeping: what is logged, when it is saved, and how it stops and resumes."""
 
 import dataclasses
 import math
@@ -8,29 +8,36 @@ import threading
 import time
 import uuid
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
-from common import advice, checkpoint_pace, run_folder, tracking
-from common.checkpoint import FORMAT_VERSION, Checkpoint, Tensors, load_checkpoint, save_checkpoint
+from common import cli, logs, run_folder, trust
+from common.checkpoint import (
+    Checkpoint,
+    Tensors,
+    load_checkpoint,
+    read_config,
+    save_checkpoint,
+    write_config,
+)
 from common.errors import UserError, require
 from common.files import digest, write_json
 from common.flags import RunArgs
 from common.logs import MetricsLog, report_damage, save_curve
 from common.messages import progress_bar, say
-from common.run_config import read_config, write_config
-from common.run_script import ScriptRecord, find_script, keep_copy, keep_trusted_copy
-
-__all__ = ["Run", "open_run", "starting_weights"]
+from common.trust import ScriptRecord
 
 STOP_SIGNALS = tuple(number for number in signal.Signals if number.name in ("SIGINT", "SIGTERM", "SIGHUP"))
+_TRAINING_PER_SAVING = 60  # so that checkpoints which the clock paces cost under 2% of a run
 
-_State = TypeVar("_State")
+_Item = TypeVar("_Item")
+_tick: ContextVar[Callable[[float], None]] = ContextVar("tick", default=lambda share: None)
 
 
 class _Stop(Exception):
@@ -72,22 +79,34 @@ def starting_weights(args: RunArgs, source: Path | None) -> Tensors | None:
     if not source or begun:
         return None
     checkpoint = load_checkpoint(source, args.method)
-    args.check_against_source(source, checkpoint.settings)
+    cli.check_against_source(args, source, checkpoint.settings)
     return checkpoint.tensors
 
 
-class Run(Generic[_State]):
+def tick(share: float) -> None:
+    """Tell the run under way, if there is one, that this share of its iteration is done. Ctrl-C takes effect here."""
+    _tick.get()(share)
+
+
+def ticking(items: Collection[_Item], start: float = 0.0, end: float = 1.0) -> Iterator[_Item]:
+    """The items, with a `tick` after each. They make up the iteration from the share `start` to the share `end`."""
+    for done, item in enumerate(items, 1):
+        yield item
+        tick(start + (end - start) * done / len(items))
+
+
+class Run:
     """One launch of a training run.
 
-        with open_run(args, iterations, steps_each) as run:
+        with Run(args, iterations, steps_each) as run:
             state = restore(run.saved) if run.saved else start()
             for iteration in run.iterations(state):
-                state, metrics = update(state, run.tick)
+                state, metrics = update(state)
                 run.record(state, metrics)
         return run.summary
 
-    A signal or --max-minutes leaves the block at the next `tick` or iteration, and the last recorded state is saved.
-    So a state must not be changed once it is recorded. `to_tensors` turns it into arrays; those whose names start
+    A signal or --max-minutes leaves the block at the next `tick` or iteration. Then, or after an error, the last
+    recorded state is saved, so it must never be changed. `to_tensors` turns it into arrays; those whose names start
     with `policy_prefix` make up best.safetensors. The score is the mean of `score_tag` over the last
     `score_episodes` or more episodes, which the metric "charts/episodes" counts. A script that picks its best policy
     itself, and keeps it under `policy_prefix`, says so by `holds_best`. If one of the files `inputs` has changed
@@ -100,9 +119,9 @@ class Run(Generic[_State]):
     def __init__(
         self,
         args: RunArgs,
-        to_tensors: Callable[[_State], Tensors],
-        count: int,
+        iterations: int,
         steps_each: int,
+        to_tensors: Callable[[Any], Tensors] = dict,
         *,
         policy_prefix: str = "params/",
         score_tag: str = "charts/episodic_return",
@@ -111,20 +130,24 @@ class Run(Generic[_State]):
         leader: bool = True,
         gather: Callable[[int], Iterable[int]] = lambda number: [number],
         inputs: Iterable[Path | None] = (),
-        save_on_error: bool = False,
         spaces: dict[str, Any] | None = None,
     ) -> None:
         self.args = args
         self.directory = Path(args.run_dir or "runs")
         self.saved: Tensors | None = None
         self.summary: dict[str, Any] = {}
-        self._to_tensors, self._policy_prefix, self._score_tag = to_tensors, policy_prefix, score_tag
-        self._count, self._steps_each, self._leader, self._gather = count, steps_each, leader, gather
-        self._score_episodes, self._holds_best = score_episodes, holds_best
+        self._count = iterations
+        self._steps_each = steps_each
+        self._to_tensors = to_tensors
+        self._policy_prefix = policy_prefix
+        self._score_tag = score_tag
+        self._score_episodes = score_episodes
+        self._holds_best = holds_best
+        self._leader = leader
+        self._gather = gather
         self._inputs = [Path(path) for path in inputs if path]
-        self._save_on_error = save_on_error
         self._spaces = spaces
-        self._script = find_script(type(args))
+        self._script = trust.find_script(type(args))
         self._state_is_arrays = to_tensors is dict
         self._processes = 1
         self._run_id = ""
@@ -143,7 +166,7 @@ class Run(Generic[_State]):
             fingerprint = -1
             try:
                 if self.args.track and self._leader:
-                    tracking.require_login()
+                    logs.require_wandb_login()
                 if self._leader:
                     self.directory = run_folder.claim(self.args, cleanup)
                 if self.args.resume:
@@ -168,7 +191,7 @@ class Run(Generic[_State]):
         with self._cleanup:
             if kind in (None, _Stop) and hasattr(self, "_state"):
                 self._finish()
-            elif self._save_on_error and hasattr(self, "_bar"):
+            elif hasattr(self, "_bar"):
                 self._save_after(error)
         if kind is _Stop and self._signal is not None:
             raise SystemExit(128 + self._signal)
@@ -187,7 +210,7 @@ class Run(Generic[_State]):
         """Tell the user why the resumed run will differ from an unbroken one."""
         self.say(f"Resuming is not exact: {reason}.")
 
-    def iterations(self, state: _State) -> Iterator[int]:
+    def iterations(self, state: Any) -> Iterator[int]:
         """Count the iterations that are left. Compile first: the time until here is reported as start-up."""
         progress, count, steps_each = self._progress, self._count, self._steps_each
         self._state, self.saved = state, None
@@ -201,8 +224,9 @@ class Run(Generic[_State]):
             mininterval=0.5, disable=not self._leader,
         )  # fmt: skip
         self._cleanup.callback(self._bar.close)
+        self._cleanup.callback(_tick.reset, _tick.set(self.tick))
         progress.compile_seconds += time.monotonic() - self._launched
-        self._next_save = progress.seconds + checkpoint_pace.SHORTEST_GAP
+        self._next_save = progress.seconds + run_folder.SHORTEST_GAP
         for iteration in range(progress.iteration, count):
             self._iteration_began = time.monotonic()
             self.tick(0.0)
@@ -216,7 +240,7 @@ class Run(Generic[_State]):
         if any(self._gather(int(self._signal is not None or time.monotonic() > self._deadline))):
             raise _Stop
 
-    def record(self, state: _State, metrics: Mapping[str, float], work: int | None = None) -> None:
+    def record(self, state: Any, metrics: Mapping[str, float], work: int | None = None) -> None:
         """Log a finished iteration, and save a checkpoint if one is due. `work` replaces its steps in charts/SPS."""
         progress = self._progress
         for tag, value in metrics.items():
@@ -298,8 +322,8 @@ class Run(Generic[_State]):
         before = progress.script if progress.iteration else None
         progress.script = self._script.record if self._script else None
         if self._script:
-            keep_copy(self.directory, self._script)
-            keep_trusted_copy(self._script)
+            run_folder.keep_copy(self.directory, self._script)
+            trust.remember_script(self._script)
         if before and before["sha256"] != (progress.script or {}).get("sha256"):
             progress.earlier_scripts.append(before)
             self.say(
@@ -318,7 +342,6 @@ class Run(Generic[_State]):
 
     def _write_config(self) -> None:
         config = {
-            "format": FORMAT_VERSION,
             "method": self.args.method,
             "args": self.args.to_settings(),
             "run_id": self._run_id,
@@ -352,7 +375,7 @@ class Run(Generic[_State]):
     def _diverged(self, what: str) -> UserError:
         return UserError(
             f"{what} after step {self._progress.step}. Check the environment's observations and rewards, or start a "
-            f"new run with a lower learning rate:\n{advice.with_lower_learning_rates(self.args, self.directory)}"
+            f"new run with a lower learning rate:\n{cli.command_with_lower_learning_rates(self.args, self.directory)}"
         )
 
     def _checked_policy(self, tensors: Tensors) -> Tensors:
@@ -409,7 +432,8 @@ class Run(Generic[_State]):
         for name, content in files.items():
             checkpoint = Checkpoint(self.args.method, self.args.to_settings(), dataclasses.asdict(progress), content)
             save_checkpoint(folder / f"{name}.safetensors", checkpoint)
-        self._next_save = progress.seconds + checkpoint_pace.gap_after(time.monotonic() - began)
+        saving_seconds = time.monotonic() - began
+        self._next_save = progress.seconds + max(run_folder.SHORTEST_GAP, _TRAINING_PER_SAVING * saving_seconds)
 
     def _finish(self) -> None:
         progress = self._progress
@@ -429,10 +453,3 @@ class Run(Generic[_State]):
         self.say(f"{progress.step:,} steps, {score}. Curve and checkpoints are in {self.directory}")
         if progress.iteration < self._count:
             self.say(f"Stopped early. Continue with: --run-dir {shlex.quote(str(self.directory))} --resume")
-
-
-def open_run(
-    args: RunArgs, iterations: int, steps_each: int, to_tensors: Callable[[Any], Tensors] = dict, **options: Any
-) -> Run[Any]:
-    """A `Run` whose recorded states never change afterwards, so that the last one can be saved even after an error."""
-    return Run(args, to_tensors, iterations, steps_each, save_on_error=True, **options)

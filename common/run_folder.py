@@ -1,5 +1,6 @@
-"""Claiming a run folder, and checking what it holds before a run goes on in it."""
+"""A run folder: claiming it, checking what it holds before a run goes on in it, and its copies of the script."""
 
+import re
 import tempfile
 import time
 from collections.abc import Mapping
@@ -9,12 +10,15 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from common import checkpoint_pace, machine
-from common.checkpoint import Checkpoint, load_checkpoint, require_same_run
+from common import machine
+from common.checkpoint import Checkpoint, load_checkpoint, require_same_run, saved_settings
 from common.errors import UserError, flag, require
-from common.flags import RunArgs, saved_settings
+from common.files import digest, replacing
+from common.flags import RunArgs, launch_flags
 from common.logs import read_metrics
+from common.trust import Script, ScriptRecord
 
+SHORTEST_GAP = 60.0  # seconds of training between two checkpoints that the clock paces
 _OUR_FILES = ("config.json", "metrics.jsonl", "checkpoints", "summary.json", "curve.png")
 
 
@@ -44,7 +48,7 @@ def claim(args: RunArgs, cleanup: ExitStack) -> Path:
 
 def fixed_settings(args: RunArgs) -> dict[str, Any]:
     """The arguments that may not change on --resume."""
-    free = args.may_change + args.per_launch
+    free = [*args.may_change, *launch_flags(type(args))]
     return {name: value for name, value in args.to_settings().items() if name not in free}
 
 
@@ -72,7 +76,7 @@ def _has_saved(run_dir: Path, settings: Mapping[str, Any], method: str) -> bool:
     rows = list(read_metrics(run_dir))
     checkpoint_every = settings.get("checkpoint_every", 0)
     if checkpoint_every is None:
-        return any(row["seconds"] >= checkpoint_pace.SHORTEST_GAP for row in rows[:-1])
+        return any(row["seconds"] >= SHORTEST_GAP for row in rows[:-1])
     iterations = len(rows)
     best = checkpoint_path(run_dir, "best")
     if best.exists():
@@ -81,7 +85,6 @@ def _has_saved(run_dir: Path, settings: Mapping[str, Any], method: str) -> bool:
 
 
 def _refuse_changes(args: RunArgs, settings: Mapping[str, Any], source: Path) -> None:
-    settings = args.upgraded(settings) if settings else {}
     for name, value in fixed_settings(args).items():
         saved = settings.get(name, value)
         require(
@@ -98,3 +101,31 @@ def fault_of_best(run_dir: Path, method: str) -> str | None:
     except UserError as error:
         return str(error)
     return None
+
+
+# ---------------------------------------------------------------------------------------------------- the script
+
+
+def keep_copy(run_dir: Path, script: Script) -> None:
+    """Write script/NAME. Another version that lies there moves to a folder named after its digest."""
+    path = run_dir / "script" / script.name
+    if path.exists():
+        if path.read_bytes() == script.source:
+            return
+        earlier = _earlier_path(run_dir, script.name, digest(path))
+        earlier.parent.mkdir(exist_ok=True)
+        path.replace(earlier)
+    path.parent.mkdir(exist_ok=True)
+    with replacing(path) as scratch:
+        scratch.write_bytes(script.source)
+
+
+def kept_copy(run_dir: Path, record: ScriptRecord) -> Path | None:
+    """The run folder's copy of this version of a script, if it is there and intact."""
+    name = Path(record["name"]).name
+    places = run_dir / "script" / name, _earlier_path(run_dir, name, record["sha256"])
+    return next((path for path in places if path.is_file() and digest(path) == record["sha256"]), None)
+
+
+def _earlier_path(run_dir: Path, name: str, sha256: str) -> Path:
+    return run_dir / "script" / re.sub(r"\W", "", sha256)[:7] / name

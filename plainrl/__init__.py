@@ -86,6 +86,6 @@ def _run(script: str) -> None:
 
 
 def add_to_path() -> None:
-    """Let this program import the scripts, `common` and `envs`."""
+    """Let this program import the scripts, `common`, `envs` and `extras`."""
     if sys.path[:1] != [str(_HOME)]:
         sys.path.insert(0, str(_HOME))

@@ -1,4 +1,4 @@
-"""Importing our `common` and `envs` in a program that has its own modules of these names."""
+"""Importing our `common`, `envs` and `extras` in a program that has its own modules of these names."""
 
 import sys
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
 
-_SHARED_NAMES = ("common", "envs")
+_SHARED_NAMES = ("common", "envs", "extras")
 _set_aside: dict[str, ModuleType] = {}  # ours, while the program's own have their names
 
 

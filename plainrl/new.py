@@ -12,11 +12,8 @@ from common.errors import require
 from common.files import check_output_path
 from plainrl.scripts import HOME, SCRIPT_OF_METHOD, script_file
 
-__all__ = ["NewArgs", "new"]
-
-_FIRST_IMPORT = "from common.cli import "
-_PREAMBLE = "import plainrl\n\nplainrl.add_to_path()  # so that `common` and `envs` can be imported\n\n"
-_RELEASED_NAMES = re.compile(r"^from common.released import .*\n|^keep_released_names\(.*\n\n", re.MULTILINE)
+_FIRST_IMPORT = "from common import cli"
+_PREAMBLE = "import plainrl\n\nplainrl.add_to_path()  # so that `common`, `envs` and `extras` can be imported\n\n"
 
 
 @dataclass(frozen=True)
@@ -40,8 +37,7 @@ def new(args: NewArgs) -> str:
     require(re.fullmatch(r"[\w-]+\.py", copy.name), f"cannot use the name {copy.name}: use letters, digits, _ and -")
     require(not find_spec(copy.stem), f"{copy.name} would hide the module {copy.stem}: choose another name")
 
-    text = script_file(name).read_text(encoding="utf-8")
-    text = _RELEASED_NAMES.sub("", text).replace(f"{name}.py", copy.name)
+    text = script_file(name).read_text(encoding="utf-8").replace(f"{name}.py", copy.name)
     text = text.replace(_FIRST_IMPORT, _path_to_checkout() + _PREAMBLE + _FIRST_IMPORT, 1)
     copy.write_text(text, encoding="utf-8")
     return f"Wrote {copy}. Try it: python {shlex.quote(str(copy))} --preset smoke"

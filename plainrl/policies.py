@@ -1,4 +1,4 @@
-"""`plainrl.load_policy`: find the script that made a checkpoint, and let it build the policy."""
+"""`plainrl.load_policy`: find the script that made a checkpoint, and hand it to its method's adapter in extras/."""
 
 import importlib
 import importlib.util
@@ -8,11 +8,12 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from common import trust
 from common.checkpoint import Checkpoint, checkpoint_file, load_checkpoint, peek_checkpoint
 from common.errors import UserError, require
 from common.files import digest
 from common.messages import say
-from common.run_script import kept_copy, trusted_folder
+from common.run_folder import kept_copy
 from plainrl.scripts import SCRIPT_OF_METHOD, script_file
 
 
@@ -22,47 +23,36 @@ def load_policy(path: Path, deterministic: bool, script_path: Path | None, optio
     script = _import_file(script_path) if script_path else _script_of(checkpoint, path)
     method = getattr(getattr(script, "Args", None), "method", None)
     require(method == checkpoint.method, f"{script.__file__} is no script of the method {checkpoint.method}")
-    if hasattr(script, "Packer"):
-        return _packer(script, checkpoint, path, options)
-
-    require(not options, f"only a packing checkpoint takes {', '.join(options)}: drop it")
-    require(hasattr(script, "make_trained_policy"), f"{script.__file__} offers no policy to call: use its `eval`")
-    return script.make_trained_policy(checkpoint, deterministic)
-
-
-def _packer(script: Any, checkpoint: Checkpoint, path: Path, options: dict[str, Any]) -> Any:
-    """By default for the bin and the rules of its training."""
-    from envs.packing.tasks import DEFAULT_BIN
-
-    trained = checkpoint.settings
-    from_a_file = trained["items"] or trained["sequences"]
-    bin_size = trained["bin"] or (None if from_a_file else DEFAULT_BIN.get(trained["domain"]))
-    options = {"bin_size": bin_size, "setting": trained["setting"], **options}
-    require(options["bin_size"] is not None, f"{path} was trained on many bins: give bin_size=(length, width, height)")
-    return script.Packer(checkpoint=path, **options)
+    require(hasattr(script, "extras"), f"{script.__file__} offers no policy to call: use its `eval`")
+    require(not options or hasattr(script, "Packer"), f"only a packing checkpoint takes {', '.join(options)}: drop it")
+    if checkpoint.progress.get("spaces"):  # which are all that a policy needs of its environment
+        checkpoint = checkpoint._replace(settings=trust.without_environment(checkpoint.settings))
+    adapter = importlib.import_module(f"{script.extras.__name__}.policy")
+    return adapter.load_policy(script, checkpoint, path, deterministic, **options)
 
 
 def _script_of(checkpoint: Checkpoint, path: Path) -> ModuleType:
-    """A copy is looked for among the user's own code. That in a run folder may be a stranger's."""
+    """A copy is run only if this user has trained with it. Any other file that the checkpoint names may be a trap."""
     ours = SCRIPT_OF_METHOD.get(checkpoint.method)
     record = checkpoint.progress.get("script") or {}
     if ours and (not record or record["sha256"] == digest(script_file(ours))):
         return importlib.import_module(ours)
     require(record, f"{path} does not say which script made it: give script=, the file of that script")
 
-    name = Path(record["name"]).name
-    for folder in (".", *sys.path, str(trusted_folder(record))):
-        file = Path(folder, name)
-        if os.path.isfile(file) and digest(file) == record["sha256"]:
-            return _import_file(file)
+    trusted = trust.trusted_copy(record)
+    name = trusted.name
+    if os.path.isfile(trusted):
+        for file in (*(Path(folder, name) for folder in (".", *sys.path)), trusted):
+            if os.path.isfile(file) and digest(file) == record["sha256"]:
+                return _import_file(file)
     if ours and name == script_file(ours).name:
         say(f"note: {path} was trained by another version of {name}. If that was an edited one, give it as script=")
         return importlib.import_module(ours)
 
-    cure = "give script=, the file of that copy"
+    advice = "give script=, the file of that copy"
     if kept := kept_copy(checkpoint_file(path).absolute().parent.parent, record):
-        cure += f". If you trust the run, its folder has one: script={str(kept)!r}"
-    raise UserError(f"{path} was trained by {name}, which is not in the working folder, or has changed: {cure}")
+        advice += f". If you trust the run, its folder has one: script={str(kept)!r}"
+    raise UserError(f"{path} was trained by a {name} that you have not trained with here: {advice}")
 
 
 def _import_file(file: Path) -> ModuleType:
@@ -74,7 +64,10 @@ def _import_file(file: Path) -> ModuleType:
         module = sys.modules[name] = importlib.util.module_from_spec(spec)
         try:
             spec.loader.exec_module(module)
-        except BaseException:
+        except BaseException as error:
             del sys.modules[name]
+            if isinstance(error, ImportError) and (error.name or "").startswith(("common", "envs", "extras")):
+                advice = "carry its edits onto a fresh copy, as CHANGELOG.md shows, and give that as script="
+                raise UserError(f"{file} was written for another release ({error}): {advice}") from None
             raise
     return sys.modules[name]

@@ -5,19 +5,22 @@ import os
 import signal
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar
 
 import numpy as np
 
+from common import cli
 from common.checkpoint import load_checkpoint
-from common.cli import run_command
-from common.flags import RunArgs
-from common.run import open_run
+from common.flags import Flags, RunArgs
+from common.run import Run, tick
+
+PRESETS = {"paper": {}, "cpu": {"budget": 4, "learning_rate": 0.25}}
 
 
+@cli.with_presets("counting", PRESETS, may_change=["budget"])
 @dataclass(frozen=True, kw_only=True)
 class Args(RunArgs):
     budget: int = 6
+    checkpoint_every: int | None = 10
     learning_rate: float = 0.5
     final_learning_rate: float | None = None
     shuffle: bool = True
@@ -26,19 +29,16 @@ class Args(RunArgs):
     items: Path | None = None
     hang_up_in: int | None = None
 
-    method: ClassVar = "counting"
-    presets: ClassVar = {"paper": {}, "cpu": {"budget": 4, "learning_rate": 0.25}}
-    may_change: ClassVar = (*RunArgs.may_change, "budget")
-
 
 @dataclass(frozen=True, kw_only=True)
-class EvalArgs:
+class EvalArgs(Flags):
     checkpoint: Path
     bonus: float = 0.0
 
 
 def train(args, during=lambda state: None):
-    with open_run(args, args.budget, 10, inputs=[args.items]) as run:
+    args = cli.with_saved_flags(args)
+    with Run(args, args.budget, 10, inputs=[args.items]) as run:
         print("as a chatty library would")
         state = run.saved or {"params/count": np.array(float(args.seed))}
         for iteration in run.iterations(state):
@@ -46,7 +46,7 @@ def train(args, during=lambda state: None):
             during(state)
             if iteration == args.hang_up_in:
                 os.kill(os.getpid(), signal.SIGHUP)
-            run.tick(0.5)
+            tick(0.5)
             diverged = args.learning_rate > 1 and iteration == 2
             run.record(state, {"charts/episodic_return": math.nan if diverged else args.seed + iteration / 7})
     return run.summary
@@ -57,7 +57,7 @@ def evaluate(args):
 
 
 def main():
-    run_command(Args, train, EvalArgs, evaluate)
+    cli.run_command(Args, train, EvalArgs, evaluate)
 
 
 if __name__ == "__main__":

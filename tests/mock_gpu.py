@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._foreach_utils import _group_tensors_by_device_and_dtype
 from torch.utils._pytree import tree_leaves
 
-from common import machine
+from common import torch_tools
 
 GPU = torch.device("cuda", 0)
 ATTRIBUTES = {"device": GPU, "is_cuda": True, "is_cpu": False}
@@ -133,10 +133,9 @@ def group_by_device(lists):
 @contextmanager
 def mock_gpu():
     """Within the block, --device gpu and auto find one."""
-    device_name = machine.torch_device_name
     card = dict(device_count=lambda: 1, set_device=lambda _: None, mem_get_info=lambda: (2**36, 2**36))
     with (
-        mock.patch.object(machine, "torch_device_name", lambda wanted, _: device_name(wanted, True)),
+        mock.patch.object(torch_tools, "_has_gpu", lambda: True),
         mock.patch.object(torch, "set_float32_matmul_precision"),  # which would outlast the block
         mock.patch.object(torch.nn.utils.clip_grad, "_group_tensors_by_device_and_dtype", group_by_device),
         mock.patch.multiple(torch.cuda, **card),

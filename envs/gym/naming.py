@@ -14,10 +14,9 @@ from typing import Any
 
 import gymnasium
 
+from common import trust
 from common.errors import UserError, require, users_code
-from envs.gym.working_folder import working_folder_first
-
-__all__ = ["EnvName", "env_changes", "is_gymnasium"]
+from envs.gym.working_folder import TOP_LEVEL_NAMES, working_folder_first
 
 _PIP_NAMES = {"Box2D": "Box2D", "pygame": "pygame-ce", "mujoco": '"gymnasium[mujoco]"'}
 
@@ -102,14 +101,14 @@ class EnvName:
         )
 
     def _import(self, module_name: str) -> Any:
-        cure = "write module:factory or module:Id-v0, with the module in the working folder or on PYTHONPATH"
-        require(all(module_name.split(".")), f"cannot load --env-id {self.env_id}: {cure}")
+        advice = "write module:factory or module:Id-v0, with the module in the working folder or on PYTHONPATH"
+        require(all(module_name.split(".")), f"cannot load --env-id {self.env_id}: {advice}")
         try:
             return importlib.import_module(module_name)
         except ModuleNotFoundError as error:
             if not f"{module_name}.".startswith(f"{error.name}."):
                 raise
-            raise UserError(f"cannot load --env-id {self.env_id} ({error}): install it, or {cure}") from None
+            raise UserError(f"cannot load --env-id {self.env_id} ({error}): install it, or {advice}") from None
 
     def _find_spec(self, name: str, others: tuple[str, ...]) -> Any:
         try:
@@ -121,13 +120,13 @@ class EnvName:
             hint = "".join(
                 f" (did you mean {each}?)" for each in get_close_matches(name, [*others, *gymnasium.registry], 1)
             )
-            cure = "use a Gymnasium id, package:Id-v0 for one that a package registers, or module:factory"
-            raise UserError(f"unknown --env-id {self.env_id}{hint}: {cure}") from None
+            advice = "use a Gymnasium id, package:Id-v0 for one that a package registers, or module:factory"
+            raise UserError(f"unknown --env-id {self.env_id}{hint}: {advice}") from None
 
     def _refuse_old_gym(self, kind: Any) -> None:
         old = any(base.__module__.startswith("gym.") for base in getattr(kind, "__mro__", ()))
-        cure = "subclass gymnasium.Env and use gymnasium.spaces, or wrap it with the package shimmy"
-        require(not old, f"--env-id {self.env_id} is written for the old package gym: {cure}")
+        advice = "subclass gymnasium.Env and use gymnasium.spaces, or wrap it with the package shimmy"
+        require(not old, f"--env-id {self.env_id} is written for the old package gym: {advice}")
 
 
 @contextmanager
@@ -137,13 +136,15 @@ def naming_missing_packages(failure: str) -> Iterator[None]:
     except (ImportError, gymnasium.error.DependencyNotInstalled) as error:
         cause = error if isinstance(error, ImportError) else error.__cause__
         package = (getattr(cause, "name", None) or "").partition(".")[0]
-        missing = isinstance(cause, ModuleNotFoundError) and package not in ("", "envs", "common")
-        cure = f"pip install {_PIP_NAMES.get(package, package)}" if missing else "mend that import"
-        raise UserError(f"{failure} ({cause or error}): {cure}") from None
+        missing = isinstance(cause, ModuleNotFoundError) and package not in ("", *TOP_LEVEL_NAMES)
+        advice = f"pip install {_PIP_NAMES.get(package, package)}" if missing else "mend that import"
+        raise UserError(f"{failure} ({cause or error}): {advice}") from None
 
 
 def env_changes(saved: Mapping[str, Any], flags: Any) -> dict[str, Any]:
     """The settings of a saved run that the eval `flags` replace. Another --env-id inherits no arguments or limit."""
+    trust.remember_env_id(flags.env_id)
+    trust.remember_env_kwargs(flags.env_id or saved["env_id"], flags.env_kwargs)
     changes: dict[str, Any] = {}
     kwargs = json.loads(flags.env_kwargs or "{}")
     if flags.env_id in (None, saved["env_id"]):

@@ -1,4 +1,4 @@
-"""Importing from the working folder, even if the user's package is called `envs` or `common`, as ours are."""
+"""Importing from the working folder, even if the user's package is called `common`, `envs` or `extras`."""
 
 import importlib
 import pkgutil
@@ -8,6 +8,8 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from types import ModuleType
 
+TOP_LEVEL_NAMES = ("common", "envs", "extras")
+
 _OURS = Path(__file__).resolve().parents[2]
 _merged: set[Path] = set()
 _shadowed: dict[Path, dict[str, ModuleType]] = {}  # the user's modules that have the name of one of ours
@@ -15,21 +17,21 @@ _shadowed: dict[Path, dict[str, ModuleType]] = {}  # the user's modules that hav
 
 @contextmanager
 def working_folder_first() -> Iterator[None]:
-    """The user's `envs` or `common` is merged into ours for good. Within the block their modules win any clash."""
+    """A user's package with one of our names is merged into ours for good. Within the block theirs wins any clash."""
     folder = Path.cwd().resolve()
     if str(folder) not in sys.path:
         sys.path.append(str(folder))
     importlib.invalidate_caches()
     with ExitStack() as undo:
-        is_plainrl = folder == _OURS or (folder / "plainrl" / "compat").is_dir()
-        shared = () if is_plainrl else ("common", "envs")
+        is_plainrl = folder == _OURS or (folder / "plainrl" / "policies.py").is_file()
+        shared = () if is_plainrl else TOP_LEVEL_NAMES
         for name in shared:
             if (folder / name).is_dir():
-                undo.enter_context(_searched_first(sys.modules[name], folder / name))
+                undo.enter_context(_searched_first(importlib.import_module(name), folder / name))
         for name in shared:
             for source in (folder / name / "__init__.py", folder / f"{name}.py"):
                 if source.is_file() and source not in _merged:
-                    exec(compile(source.read_bytes(), source, "exec"), vars(sys.modules[name]))
+                    exec(compile(source.read_bytes(), source, "exec"), vars(importlib.import_module(name)))
                     _merged.add(source)
         yield
 

@@ -7,13 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from common.checkpoint import read_progress, require_same_run
+from common.checkpoint import read_config, read_progress, report_edits, require_same_run, saved_settings, scripts_of
 from common.errors import UserError, require
-from common.flags import saved_settings
 from common.logs import learning_curve, plain_name, read_metrics, report_damage
-from common.run_config import read_config, report_edits, scripts_of
 from common.run_folder import checkpoint_path
-from common.run_script import ScriptRecord
+from common.trust import ScriptRecord
 
 
 class Method(NamedTuple):

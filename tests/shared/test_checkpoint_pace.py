@@ -10,6 +10,7 @@ from counting import Args
 from launching import SCRIPTS, rows
 
 from common import run as run_module
+from common.cli import with_saved_flags
 from common.errors import UserError
 from common.run import Run
 
@@ -19,6 +20,7 @@ def train(monkeypatch, tmp_path):
     """Iterations take 10 s. It returns those after which a checkpoint was written."""
     clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
     monkeypatch.setattr(run_module, "time", clock)
+    monkeypatch.setattr(Run, "_save_after", lambda *_: None)
 
     def train(iterations, saving_seconds=0.0, **options):
         saved = []
@@ -28,8 +30,8 @@ def train(monkeypatch, tmp_path):
             saved.append(count)
             return {"params/count": np.array(count)}
 
-        args = Args(run_dir=tmp_path, resume=True, checkpoint_every=None)
-        with pytest.raises(InterruptedError), Run(args, to_tensors, 1000, 1, **options) as run:
+        args = with_saved_flags(Args(run_dir=tmp_path, resume=True, checkpoint_every=None))
+        with pytest.raises(InterruptedError), Run(args, 1000, 1, to_tensors, **options) as run:
             for iteration in run.iterations(0):
                 if iteration == iterations:
                     raise InterruptedError  # like a kill, this saves nothing
@@ -70,7 +72,3 @@ def test_a_run_starts_again_only_if_it_was_killed_before_its_first_checkpoint(tr
 @pytest.mark.parametrize("script", SCRIPTS, ids=lambda script: script.stem)
 def test_the_clock_is_each_scripts_default(script):
     assert importlib.import_module(script.stem).Args().checkpoint_every is None
-
-
-def test_a_copy_of_a_released_script_still_gets_a_number_to_divide_by():
-    assert Args().checkpoint_every == 10

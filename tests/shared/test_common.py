@@ -6,7 +6,6 @@ import signal
 import subprocess
 import sys
 from dataclasses import dataclass
-from typing import ClassVar
 from unittest import mock
 
 import numpy as np
@@ -18,32 +17,37 @@ from launching import ROOT, contents, latest, loopback_only, rows
 from safetensors.numpy import load_file, save_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from common import checkpoint
+from common import checkpoint, cli
 from common.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
 from common.cli import parse_train_args
-from common.errors import UserError
-from common.flags import Count, RunArgs
-from common.run import Run
+from common.errors import UserError, require
+from common.flags import RunArgs, Steps
+from common.run import Run, tick, ticking
 
 
+@pytest.fixture
+def killable(monkeypatch):
+    """Like a kill, an error then saves nothing."""
+    monkeypatch.setattr(Run, "_save_after", lambda *_: None)
+
+
+@cli.with_presets("counting", {"paper": {}, "cpu": {"size": 2, "budget": 3}}, may_change=["budget"])
 @dataclass(frozen=True, kw_only=True)
 class Args(RunArgs):
-    method: ClassVar = "counting"
-    presets: ClassVar = {"paper": {}, "cpu": {"size": 2, "budget": 3}}
-    may_change: ClassVar = (*RunArgs.may_change, "budget")
-
     size: int = 1
-    budget: Count = 6
+    budget: Steps = 6
 
 
 def train(args, during=lambda iteration: None, scores=(1, 2, 9, 3, 4, 5, 6, 7), episodes=100, **options):
-    with Run(
-        args, lambda count: {"params/count": np.array(count), "rest": np.zeros(3)}, args.budget, 10, **options
-    ) as run:
+    def to_tensors(count):
+        return {"params/count": np.array(count), "rest": np.zeros(3)}
+
+    args = cli.with_saved_flags(args)
+    with Run(args, args.budget, 10, to_tensors, **options) as run:
         count = int(run.saved["params/count"]) if run.saved else 0
         for iteration in run.iterations(count):
             during(iteration)
-            run.tick(0.5)
+            tick(0.5)
             count += 1
             run.record(count, {"charts/episodic_return": scores[iteration], "charts/episodes": episodes})
     return run.summary
@@ -107,10 +111,10 @@ def test_a_flag_outranks_the_saved_run_which_outranks_the_preset(tmp_path):
     resumed = parse_train_args(Args, ["--run-dir", str(tmp_path), "--resume", "--budget", "1e9"])
     assert (resumed.preset, resumed.size, resumed.budget) == ("cpu", 5, 10**9)
     assert train(Args(run_dir=tmp_path, resume=True, budget=5))["steps"] == 50
-    assert Args(run_dir=tmp_path, resume=True).budget == 5
+    assert cli.with_saved_flags(Args(run_dir=tmp_path, resume=True)).budget == 5
 
 
-def test_after_a_crash_each_step_is_logged_once_in_both_logs(tmp_path):
+def test_after_a_crash_each_step_is_logged_once_in_both_logs(tmp_path, killable):
     with pytest.raises(ZeroDivisionError):
         train(Args(run_dir=tmp_path, checkpoint_every=3), crash_in(5))
     assert latest(tmp_path)["params/count"] == 3
@@ -129,6 +133,48 @@ def test_a_signal_abandons_the_iteration_and_saves_the_one_before(tmp_path):
         train(Args(run_dir=tmp_path), lambda iteration: iteration == 2 and signal.raise_signal(signal.SIGINT))
     assert latest(tmp_path)["params/count"] == len(rows(tmp_path)) == 2
     assert signal.getsignal(signal.SIGINT) is handler
+
+
+def test_a_signal_takes_effect_within_a_long_iteration(tmp_path):
+    done = []
+
+    def work(iteration):
+        for item in ticking(range(9)):
+            done.append(item)
+            if (iteration, item) == (1, 3):
+                signal.raise_signal(signal.SIGINT)
+
+    with pytest.raises(SystemExit, match="130"):
+        train(Args(run_dir=tmp_path), work)
+    assert len(done) == 9 + 4 and len(rows(tmp_path)) == 1
+    assert list(ticking("ab")) == ["a", "b"]  # and the stopped run is forgotten
+
+
+def test_args_reads_no_file_and_checks_its_flags_together_once_the_saved_ones_are_known(tmp_path):
+    @cli.with_presets("counting", {"paper": {}, "cpu": {"size": 2}}, may_change=["budget"])
+    @dataclass(frozen=True, kw_only=True)
+    class Checked(Args):
+        size: int = 100
+
+        def __post_init__(self):
+            super().__post_init__()
+            require(self.budget >= self.size, "--budget is below --size")
+
+    train(Checked(preset="cpu", budget=2, run_dir=tmp_path))
+    assert Checked(run_dir=tmp_path, resume=True).size == 100
+    assert train(Checked(run_dir=tmp_path, resume=True, budget=3))["steps"] == 30
+    with pytest.raises(UserError, match="below --size"):
+        train(Checked(run_dir=tmp_path, resume=True, budget=1))
+    with pytest.raises(UserError, match="below --size"):
+        Checked(budget=3)
+
+
+def test_a_subclass_of_args_keeps_the_presets():
+    @dataclass(frozen=True, kw_only=True)
+    class Mine(Args):
+        bonus: float = 0.0
+
+    assert Mine(preset="cpu", bonus=1.0).size == 2
 
 
 def test_every_launch_with_a_time_limit_makes_progress(tmp_path):
@@ -168,7 +214,7 @@ def test_a_lost_checkpoint_does_not_restart_a_finished_run(tmp_path):
     assert contents(tmp_path) == before
 
 
-def test_a_kill_between_the_first_two_checkpoint_files_starts_again(tmp_path):
+def test_a_kill_between_the_first_two_checkpoint_files_starts_again(tmp_path, killable):
     with pytest.raises(ZeroDivisionError):
         train(Args(run_dir=tmp_path, checkpoint_every=2), crash_in(2))
     (tmp_path / "checkpoints" / "latest.safetensors").unlink()
@@ -245,14 +291,15 @@ def test_tensorboard_has_the_settings_and_the_curve_names_its_environment(tmp_pa
 
     monkeypatch.setattr("common.run.save_curve", save_curve := mock.Mock())
     train(WithEnvironment(run_dir=tmp_path, size=7, budget=1))
-    (event,) = EventAccumulator(str(tmp_path)).Reload().Tensors("settings")
+    (event,) = EventAccumulator(str(tmp_path)).Reload().Tensors("settings/text_summary")
     assert {b"    size: 7", b'    env_id: "Lander-v3"'} <= set(event.tensor_proto.string_val[0].splitlines())
     assert "Lander-v3" in save_curve.call_args.args[2]
 
 
-def test_common_imports_no_framework_and_the_launcher_finds_the_script():
+def test_common_imports_no_framework_and_the_launcher_finds_the_script(tmp_path):
     code = (
-        "import sys, common.cli, common.run, common.machine; assert not {'jax', 'torch'} & {*sys.modules};"
+        "import sys; sys.path.append('tests'); from counting import Args, train; train(Args(run_dir=sys.argv[1]));"
+        "assert not {'jax', 'torch'} & {*sys.modules};"
         "import plainrl; sys.argv[1:] = ['eval', '--help']; plainrl.ppo_trxl_jax()"
     )
-    assert "--episodes" in subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True)
+    assert "--episodes" in subprocess.check_output([sys.executable, "-c", code, tmp_path], cwd=ROOT, text=True)

@@ -11,7 +11,7 @@ from common.jax_tools import start_jax
 from common.torch_tools import pick_device
 
 each_framework = pytest.mark.parametrize(
-    ("choose", "cure"),
+    ("choose", "advice"),
     [
         (start_jax, f'pip install "jax[cuda13]=={jax.__version__}"'),
         (pick_device, f"pip install --force-reinstall torch=={torch.__version__.partition('+')[0]}"),
@@ -31,16 +31,16 @@ def driver(tmp_path, monkeypatch):
 
 
 @each_framework
-def test_an_unused_driver_gets_the_install_line(choose, cure, capsys):
+def test_an_unused_driver_gets_the_install_line(choose, advice, capsys):
     choose("auto")
-    assert capsys.readouterr().err.endswith(f"{cure}\n")
+    assert capsys.readouterr().err.endswith(f"{advice}\n")
     with pytest.raises(UserError) as refusal:
         choose("gpu")
-    assert str(refusal.value).endswith(cure)
+    assert str(refusal.value).endswith(advice)
 
 
 @each_framework
-def test_no_install_is_advised_where_it_would_not_help(choose, cure, driver, capsys, monkeypatch):
+def test_no_install_is_advised_where_it_would_not_help(choose, advice, driver, capsys, monkeypatch):
     choose("cpu")
     with monkeypatch.context() as hidden:
         hidden.setitem(os.environ, "CUDA_VISIBLE_DEVICES", "")

@@ -17,7 +17,7 @@ from counting import Args, train
 from launching import ROOT, call, contents, latest, launch, refusal, rows, succeed
 
 from common import messages
-from common.cli import without_traceback
+from common.cli import with_saved_flags, without_traceback
 from common.errors import UserError, users_code
 from common.files import check_output_path
 from common.logs import mean_and_error, read_metrics
@@ -99,7 +99,7 @@ def test_a_wrong_value_in_the_config_is_one_line_that_names_the_file(finished, c
 
 def test_a_numpy_number_from_python_is_saved_as_a_number(tmp_path):
     train(Args(run_dir=tmp_path, seed=np.int64(3), budget=1))
-    assert Args(run_dir=tmp_path, resume=True).seed == 3
+    assert with_saved_flags(Args(run_dir=tmp_path, resume=True)).seed == 3
 
 
 @pytest.mark.parametrize("also", ["", "summary.json"])
@@ -135,7 +135,8 @@ def test_the_command_offered_after_a_nan_works_and_keeps_the_other_flags(tmp_pat
     failed = launch(COUNTING, *flags.split(), "it's $HOME", "--run-dir", tmp_path / "a run")
     assert failed.returncode == 2 and latest(tmp_path / "a run")["params/count"] == 2
     subprocess.run(failed.stderr.splitlines()[-1], shell=True, check=True)
-    first, second = (Args(run_dir=tmp_path / name, resume=True).to_settings() for name in ("a run", "a run-2"))
+    runs = (with_saved_flags(Args(run_dir=tmp_path / name, resume=True)) for name in ("a run", "a run-2"))
+    first, second = (args.to_settings() for args in runs)
     assert second == first | {"learning_rate": 0.25, "final_learning_rate": 0.2, "run_dir": str(tmp_path / "a run-2")}
 
 

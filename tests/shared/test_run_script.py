@@ -11,7 +11,7 @@ import pytest
 from launching import ROOT, contents
 
 from common.checkpoint import read_progress
-from common.run_script import kept_copy
+from common.run_folder import kept_copy
 
 COUNTING = ROOT / "tests" / "counting.py"
 

@@ -1,1 +1,0 @@
-"""Plumbing for the torch scripts."""
