@@ -10,29 +10,29 @@ INSTALLED := $(if $(WITH_CUDA),installed-cuda,installed)
 
 # Train, then score and film. The time limit only matters on a machine that is slower than the one in docs/ppo_trxl.md.
 RUN := runs/craftax-$(shell date +%Y%m%d-%H%M%S)
-run: .venv/requirements.$(INSTALLED)
+run: .venv/ppo.$(INSTALLED)
 	$(BIN)/python ppo_trxl_jax.py --preset cpu $(if $(WITH_CUDA),--no-prefer-numba) --max-minutes 8 --run-dir $(RUN)
 	$(BIN)/python ppo_trxl_jax.py eval --checkpoint $(RUN) --video $(RUN)/play.gif
 	@echo "See $(RUN)/curve.png and $(RUN)/play.gif"
 
 # The quick check after editing a script. `make smoke ONLY=pct` keeps to the tests whose names hold that word.
-smoke: .venv/requirements-dev.$(INSTALLED)
+smoke: .venv/dev.$(INSTALLED)
 	$(BIN)/python -m pytest -n 2 -m smoke -k "$(ONLY)"
 
-test: .venv/requirements-dev.$(INSTALLED)
+test: .venv/dev.$(INSTALLED)
 	$(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder
 
-lint: .venv/requirements-dev.$(INSTALLED)
+lint: .venv/dev.$(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-platforms: .venv/requirements-dev.$(INSTALLED)
+platforms: .venv/dev.$(INSTALLED)
 	.ci/platforms
 
 # Every speed figure of ours in docs/. Run it on an idle machine. With DATA (see docs/mapf.md), also those on public maps.
 BENCH := $(BIN)/python benchmarks
-benchmark: .venv/requirements-dev.$(INSTALLED)
+benchmark: .venv/dev.$(INSTALLED)
 	set -e; for each in peak start memory; do $(BENCH)/scripts.py $$each; done
 	set -e; for script in meta_rl_amago_style mapf_ppo_ray es_world_models_mpi pct_acktr; do for preset in paper cpu; do \
 		$(BENCH)/scripts.py profile --script $$script --preset $$preset; done; done
@@ -50,23 +50,27 @@ benchmark: .venv/requirements-dev.$(INSTALLED)
 # Every script on this machine's GPU, as a table for docs/runs.md. Without a GPU, nothing is installed.
 gpu-report:
 	@nvidia-smi --list-gpus >&2 || { echo "make gpu-report needs an NVIDIA GPU, and nvidia-smi finds none" >&2; exit 1; }
-	$(MAKE) CUDA=1 .venv/requirements-dev.installed-cuda
+	$(MAKE) CUDA=1 .venv/dev.installed-cuda
 	$(BENCH)/gpu_report.py
 
 # PPO through XLA's GPU compiler, with the script's FLAGS. That needs no GPU, and its plugin stays out of other runs' way.
 COMPILER := .venv/gpu-compiler
-compile-for-h100: .venv/requirements.installed $(COMPILER)
+compile-for-h100: .venv/ppo.$(INSTALLED) $(COMPILER)
 	PYTHONPATH=$(COMPILER) $(BENCH)/compile_for_h100.py $(FLAGS)
 
-$(COMPILER): requirements-cuda.txt | .venv/requirements.installed
+$(COMPILER): requirements-cuda.txt | .venv/ppo.$(INSTALLED)
 	version=$$($(BIN)/python -c 'import jax; print(jax.__version__)'); $(PIP_INSTALL) --upgrade --no-deps --target $@ \
 		jax-cuda13-pjrt==$$version jax-cuda13-plugin==$$version nvidia-cuda-nvcc nvidia-nvvm
 
+# The main script needs only the dependencies in pyproject.toml, at the versions of requirements.txt.
+PACKAGES_ppo = -c requirements.txt $(shell $(PYTHON) -c 'import shlex, tomllib; print(shlex.join(tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"]))')
+PACKAGES_dev = -r requirements-dev.txt
+
 # Craftax requires pygame and ViZDoom pygame-ce, which overwrite each other's files. Only pygame-ce is kept.
-.venv/%.$(INSTALLED): %.txt $(wildcard requirements*.txt)
+.venv/ppo.$(INSTALLED) .venv/dev.$(INSTALLED): .venv/%.$(INSTALLED): pyproject.toml $(wildcard requirements*.txt)
 	@$(PYTHON) -c 'import sys; sys.exit(0 if (3, 11) <= sys.version_info < (3, 14) else "PlainRL needs Python 3.11 to 3.13, not %d.%d: make PYTHON=python3.13 ..." % sys.version_info[:2])'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(PIP_INSTALL) -r $< $(if $(WITH_CUDA),-r requirements-cuda.txt)
+	$(PIP_INSTALL) $(PACKAGES_$*) $(if $(WITH_CUDA),-r requirements-cuda.txt)
 	$(BIN)/python -m pip uninstall --quiet --yes pygame
-	$(PIP_INSTALL) --force-reinstall --no-deps -c requirements-world-models.txt pygame-ce
+	$(PIP_INSTALL) --force-reinstall --no-deps -c requirements.txt pygame-ce
 	touch $@
