@@ -9,7 +9,7 @@ import time
 import uuid
 import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -37,7 +37,7 @@ STOP_SIGNALS = tuple(number for number in signal.Signals if number.name in ("SIG
 _TRAINING_PER_SAVING = 60  # so that checkpoints which the clock paces cost under 2% of a run
 
 _Item = TypeVar("_Item")
-_tick: ContextVar[Callable[[float], None]] = ContextVar("tick", default=lambda share: None)
+_under_way: ContextVar["Run | None"] = ContextVar("run", default=None)
 
 
 class _Stop(Exception):
@@ -85,7 +85,20 @@ def starting_weights(args: RunArgs, source: Path | None) -> Tensors | None:
 
 def tick(share: float) -> None:
     """Tell the run under way, if there is one, that this share of its iteration is done. Ctrl-C takes effect here."""
-    _tick.get()(share)
+    if run := _under_way.get():
+        run.tick(share)
+
+
+def advance(share: float) -> None:
+    """Like `tick`, for a further share."""
+    if run := _under_way.get():
+        run.tick(run.share_done + share)
+
+
+def compiling() -> AbstractContextManager[None]:
+    """Goes around a compilation within an iteration, which then counts as start-up."""
+    run = _under_way.get()
+    return run.compiling() if run else nullcontext()
 
 
 def ticking(items: Collection[_Item], start: float = 0.0, end: float = 1.0) -> Iterator[_Item]:
@@ -136,6 +149,7 @@ class Run:
         self.directory = Path(args.run_dir or "runs")
         self.saved: Tensors | None = None
         self.summary: dict[str, Any] = {}
+        self.share_done = 0.0  # of the iteration under way
         self._count = iterations
         self._steps_each = steps_each
         self._to_tensors = to_tensors
@@ -150,6 +164,7 @@ class Run:
         self._script = trust.find_script(type(args))
         self._state_is_arrays = to_tensors is dict
         self._processes = 1
+        self._earlier_handlers: dict[int, Any] = {}
         self._run_id = ""
         self._bar_origin = 0
         self._scored = False  # the last iteration had a score of its own
@@ -211,7 +226,7 @@ class Run:
         self.say(f"Resuming is not exact: {reason}.")
 
     def iterations(self, state: Any) -> Iterator[int]:
-        """Count the iterations that are left. Compile first: the time until here is reported as start-up."""
+        """Count the iterations that are left. The time until here is reported as start-up."""
         progress, count, steps_each = self._progress, self._count, self._steps_each
         self._state, self.saved = state, None
         del state  # or this generator would hold it in memory to the end
@@ -224,7 +239,7 @@ class Run:
             mininterval=0.5, disable=not self._leader,
         )  # fmt: skip
         self._cleanup.callback(self._bar.close)
-        self._cleanup.callback(_tick.reset, _tick.set(self.tick))
+        self._cleanup.callback(_under_way.reset, _under_way.set(self))
         progress.compile_seconds += time.monotonic() - self._launched
         self._next_save = progress.seconds + run_folder.SHORTEST_GAP
         for iteration in range(progress.iteration, count):
@@ -236,9 +251,25 @@ class Run:
 
     def tick(self, share: float) -> None:
         """Move the bar to this share of the iteration under way, and leave the loop if asked to."""
+        self.share_done = share
         self._show(self._progress.step + int(share * self._steps_each))
         if any(self._gather(int(self._signal is not None or time.monotonic() > self._deadline))):
             raise _Stop
+
+    @contextmanager
+    def compiling(self) -> Iterator[None]:
+        """Python's handlers would wait for the compiler, so signals act as before the loop while all is saved."""
+        began = time.monotonic()
+        with ExitStack() as undo:
+            if self._progress.iteration == (self._saved_iteration or 0):
+                for number, handler in self._earlier_handlers.items():
+                    undo.callback(signal.signal, number, signal.signal(number, handler))
+            yield
+        seconds = time.monotonic() - began
+        self._progress.compile_seconds += seconds
+        self._iteration_began += seconds
+        if not self._bar.disable:
+            self._bar.start_t += seconds
 
     def record(self, state: Any, metrics: Mapping[str, float], work: int | None = None) -> None:
         """Log a finished iteration, and save a checkpoint if one is due. `work` replaces its steps in charts/SPS."""
@@ -370,7 +401,8 @@ class Run:
         if threading.current_thread() is threading.main_thread():
             for number in STOP_SIGNALS:
                 if number.name != "SIGHUP" or signal.getsignal(number) != signal.SIG_IGN:  # as nohup has it
-                    self._cleanup.callback(signal.signal, number, signal.signal(number, note) or signal.SIG_DFL)
+                    self._earlier_handlers[number] = signal.signal(number, note) or signal.SIG_DFL
+                    self._cleanup.callback(signal.signal, number, self._earlier_handlers[number])
 
     def _diverged(self, what: str) -> UserError:
         return UserError(

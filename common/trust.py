@@ -12,8 +12,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from common import machine
 from common.errors import require
+from common.machine import cache_dir
 
 # --------------------------------------------------------------------------------------------------- environments
 
@@ -62,7 +62,7 @@ def _records_of_kwargs(env_id: str | None, env_kwargs: str | None) -> list[Path]
 
 
 def _record(*typed: Any) -> Path:
-    return machine.cache_dir("environments") / hashlib.sha256(json.dumps(typed, sort_keys=True).encode()).hexdigest()
+    return cache_dir("environments") / hashlib.sha256(json.dumps(typed, sort_keys=True).encode()).hexdigest()
 
 
 def _remember(records: list[Path]) -> None:
@@ -107,4 +107,4 @@ def remember_script(script: Script) -> None:
 
 def trusted_copy(record: ScriptRecord) -> Path:
     """Where the script lies if the user has trained with it. A checkpoint's text is never taken for a path."""
-    return machine.cache_dir("scripts") / re.sub(r"\W", "", record["sha256"]) / Path(record["name"]).name
+    return cache_dir("scripts") / re.sub(r"\W", "", record["sha256"]) / Path(record["name"]).name

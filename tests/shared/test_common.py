@@ -22,7 +22,7 @@ from common.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
 from common.cli import parse_train_args
 from common.errors import UserError, require
 from common.flags import RunArgs, Steps
-from common.run import Run, tick, ticking
+from common.run import Run, compiling, tick, ticking
 
 
 @pytest.fixture
@@ -148,6 +148,21 @@ def test_a_signal_takes_effect_within_a_long_iteration(tmp_path):
         train(Args(run_dir=tmp_path), work)
     assert len(done) == 9 + 4 and len(rows(tmp_path)) == 1
     assert list(ticking("ab")) == ["a", "b"]  # and the stopped run is forgotten
+
+
+def test_compiling_counts_as_start_up_and_holds_a_signal_back_only_if_there_is_work_to_save(tmp_path, monkeypatch):
+    clock = mock.Mock(now=0.0, monotonic=lambda: clock.now)
+    monkeypatch.setattr("common.run.time", clock)
+    before, held_back = signal.getsignal(signal.SIGINT), []
+
+    def work(_):
+        with compiling():
+            clock.now += 100
+            held_back.append(signal.getsignal(signal.SIGINT) is not before)
+        clock.now += 1
+
+    summary = train(Args(run_dir=tmp_path, budget=2), work)
+    assert (summary["seconds"], summary["compile_seconds"], held_back) == (2, 200, [False, True])
 
 
 def test_args_reads_no_file_and_checks_its_flags_together_once_the_saved_ones_are_known(tmp_path):
