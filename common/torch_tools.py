@@ -99,7 +99,7 @@ def restore(saved: Tensors, advice: str = "use the script that made it", **parts
     for name, part in parts.items():
         arrays = named(saved, f"{name}/")
         if isinstance(part, Optimizer):
-            _restore_optimizer(part, arrays)
+            _restore_optimizer(part, arrays, advice)
             continue
         targets = _members(part)
         require_shapes(arrays, targets, advice)
@@ -123,11 +123,13 @@ def _weights(optimizer: Optimizer) -> dict[Any, Tensor]:
     return dict(zip(names or range(len(weights)), weights, strict=True))
 
 
-def _restore_optimizer(optimizer: Optimizer, arrays: Tensors) -> None:
+def _restore_optimizer(optimizer: Optimizer, arrays: Tensors, advice: str) -> None:
     state: dict[int, dict[str, Tensor]] = {}
     for index, (name, weight) in enumerate(_weights(optimizer).items()):
         for kind, array in named(arrays, f"{name}/").items():
             value = torch.tensor(array)
+            if kind.removeprefix("max_").startswith("exp_avg"):  # fused Adam would write beyond a shorter moment
+                require_shapes({f"{name}/{kind}": array}, {f"{name}/{kind}": weight}, advice)
             if kind != "step" and value.shape == weight.shape:
                 # Fused Adam pairs numbers by their place in memory, so a moment needs its weight's layout.
                 value = torch.empty_like(weight).copy_(value)

@@ -1,10 +1,12 @@
 """Decorators that compile a function with numba and cache it on disk, if the cache can be written.
 
 numba notices an edit only in a function's own file, and would go on using stale copies of those that it calls. So the
-cache's folder is named after the text of all the files beside it that use this module.
+cache's folder is named after the text of all the files that use this module: beside it, and in the folders of envs/
+that those import.
 """
 
 import hashlib
+import re
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
@@ -15,15 +17,20 @@ from numba.extending import register_jitable
 
 from common.machine import cache_dir, is_writable
 
-__all__ = ["inline", "kernel"]
-
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 @cache
 def _version(folder: Path) -> str:
+    text = _kernel_sources(folder)
+    imported = {Path(__file__).parent / name.decode() for name in re.findall(rb"^from envs\.(\w+)", text, re.MULTILINE)}
+    text += b"".join(map(_kernel_sources, sorted(imported - {folder})))
+    return hashlib.sha256(text).hexdigest()[:16]
+
+
+def _kernel_sources(folder: Path) -> bytes:
     sources = (path.read_bytes() for path in sorted(folder.glob("*.py")))
-    return hashlib.sha256(b"".join(text for text in sources if b"envs.compiled" in text)).hexdigest()[:16]
+    return b"".join(text for text in sources if b"envs.compiled" in text)
 
 
 def _compile(function: _Function, **options: Any) -> _Function:
