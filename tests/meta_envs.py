@@ -134,3 +134,22 @@ class OnlyAPicture(gymnasium.ObservationWrapper):
 
     def observation(self, observation):
         return observation["depth"]
+
+
+class Bonus(gymnasium.Env):
+    """Pays its action, and 10 more once `reset_task` has been called."""
+
+    observation_space = spaces.Discrete(2)
+    action_space = spaces.Discrete(2)
+    _max_episode_steps = 3
+    bonus = 0
+
+    def reset_task(self):
+        self.bonus = 10
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self.np_random.integers(2), {}
+
+    def step(self, action):
+        return action, float(action + self.bonus), False, False, {}
