@@ -12,8 +12,6 @@ from common import machine, messages
 from common.errors import require
 from common.torch_tools import pick_device
 
-__all__ = ["Ranks", "sum_gradients_over_ranks", "sum_over_ranks", "torchrun_ranks"]
-
 
 @dataclass(frozen=True)
 class Ranks:

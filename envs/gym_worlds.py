@@ -15,9 +15,7 @@ from envs.gym.batch import VIDEO_FRAMES, Formatted, info_numbers
 from envs.gym.naming import EnvName, is_gymnasium, naming_missing_packages
 from envs.gym.probe import time_limit
 from envs.gym.spaces import Spaces
-from envs.meta.trial_rows import MAX_TRIAL_STEPS, Picture, TrialShape
-
-__all__ = ["GymRules", "GymWorlds", "require_rendering", "video_frames"]
+from envs.trial_rows import MAX_TRIAL_STEPS, Picture, TrialShape
 
 _MAX_ACTIONS, _DEFAULT_STEPS = 4096, 1000
 
@@ -28,8 +26,8 @@ class GymRules:
     k_episodes: Annotated[int, Range(1, MAX_TRIAL_STEPS)] = 1
     max_episode_steps: Annotated[int | None, Range(1, MAX_TRIAL_STEPS)] = None
     hide_k_progress: bool = False
-    use_action_mask: bool = False
-    use_reset_task: bool = False
+    use_action_mask: bool = True
+    use_reset_task: bool = True
     marks_attempts: bool = False  # two more numbers end the observation: see `marks`
 
     def __post_init__(self) -> None:
@@ -77,16 +75,12 @@ class _World:
 
 
 class GymWorlds:
-    """`max_steps` limits a trial, and so an episode that is a whole trial. With no limit an attempt has 1,000 steps.
-
-    Without `rules` it takes only flat observations and a single choice, and ignores action masks.
-    """
+    """`max_steps` limits a trial, and so an episode that is a whole trial. With no limit an attempt has 1,000 steps."""
 
     def __init__(
-        self, env_id: str, count: int, max_steps: int | None = None, render: bool = False, rules: GymRules | None = None
+        self, env_id: str, rules: GymRules, count: int, max_steps: int | None = None, render: bool = False
     ) -> None:
-        self.rules = rules or GymRules()
-        self.count = count
+        self.rules = rules
         attempts = self.rules.k_episodes
         limit = self.rules.max_episode_steps or (None if self.rules.marks_attempts else max_steps)
         name = EnvName(env_id, self.rules.env_kwargs)
@@ -108,11 +102,8 @@ class GymWorlds:
         self._worlds = [_World(env, self.rules, masked) for env in self.envs]
         self.spaces = Spaces(first.observation_space, first.action_space, masked, self.max_steps, sort_keys=False)
         self.shape = self.rules.shape_for(self.spaces)
-        self.observation_size, self.num_actions, _ = self.shape
         acts = f"--env-id {env_id} acts in {first.action_space}"
-        require(self.num_actions <= _MAX_ACTIONS, f"{acts}: the limit is {_MAX_ACTIONS:,} choices or numbers")
-        is_plain = self.shape.is_single_choice and not self.shape.pictures
-        require(rules or is_plain, f"{acts} and observes {first.observation_space}: use today's script for that")
+        require(self.shape.num_actions <= _MAX_ACTIONS, f"{acts}: the limit is {_MAX_ACTIONS:,} choices or numbers")
 
     def notices(self) -> Iterator[str]:
         """What is not as the environment's author may expect."""
@@ -198,17 +189,15 @@ def _gives_masks(world: _World) -> bool:
     return "action_mask" in world.formatted.last_info
 
 
-def require_rendering(env_id: str, rules: GymRules | None = None) -> None:
-    with closing(GymWorlds(env_id, 1, 1, rules=rules)) as worlds:
+def require_rendering(env_id: str, rules: GymRules) -> None:
+    with closing(GymWorlds(env_id, rules, 1, 1)) as worlds:
         modes = worlds.envs[0].metadata.get("render_modes", ())
     require("rgb_array" in modes, f"{env_id} renders no RGB frames: drop --video")
 
 
-def video_frames(
-    env_id: str, seeds: np.ndarray, actions: np.ndarray, rules: GymRules | None = None
-) -> Iterator[np.ndarray]:
+def video_frames(env_id: str, seeds: np.ndarray, actions: np.ndarray, rules: GymRules) -> Iterator[np.ndarray]:
     """The environment's own frames of up to 1,000 steps of one trial."""
-    with closing(GymWorlds(env_id, 1, len(actions), render=True, rules=rules)) as worlds:
+    with closing(GymWorlds(env_id, rules, 1, len(actions), render=True)) as worlds:
         worlds.reset(np.arange(1), seeds)
         for action in actions[:VIDEO_FRAMES, None]:
             with naming_missing_packages("--video cannot be recorded"), users_code():

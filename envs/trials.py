@@ -1,4 +1,4 @@
-"""Trials under way in a batch of environments, written down as the rows that common/trial_rows.py describes."""
+"""Trials under way in a batch of environments, written down as the rows that envs/trial_rows.py describes."""
 
 from collections.abc import Callable
 from typing import Protocol
@@ -7,21 +7,13 @@ import numpy as np
 
 from common.checkpoint import Tensors
 from common.errors import require
-from envs.meta.trial_rows import REWARD, TrialShape
-
-__all__ = ["Trials", "VectorEnv", "attempt_returns", "require_finite_policy", "trial_return"]
+from envs.trial_rows import REWARD, TrialShape
 
 
 class VectorEnv(Protocol):
-    """Simulators whose trials depend on the seed and the actions alone. `which` lists those that a call concerns.
+    """Simulators whose trials depend on the seed and the actions alone. `which` lists those that a call concerns."""
 
-    Unless they have a `shape` that says more, an observation is a vector and an action a single choice.
-    """
-
-    count: int
-    observation_size: int
-    num_actions: int
-    max_steps: int
+    shape: TrialShape
 
     def reset(self, which: np.ndarray, seeds: np.ndarray) -> np.ndarray: ...
 
@@ -36,8 +28,7 @@ class Trials:
     def __init__(self, worlds: VectorEnv, seeds: np.ndarray) -> None:
         self.worlds = worlds
         self.all_envs = np.arange(len(seeds))
-        plain = TrialShape(worlds.observation_size, worlds.num_actions, worlds.max_steps)
-        self.shape: TrialShape = getattr(worlds, "shape", plain)
+        self.shape = worlds.shape
         self.rows = np.zeros((len(seeds), *self.shape.rows), np.float32)  # [B, T + 1, W]
         self.shape.clear_step(self.rows[:, 0], self.all_envs)
         self.time, self.seeds = np.zeros((2, len(seeds)), np.int64)
@@ -79,14 +70,18 @@ class Trials:
         """Seeds and actions, which stand for the state of any simulator without a pickle."""
         actions = self.shape.actions(self.rows[:, 1 : self.time.max() + 1])
         actions[np.arange(self.time.max()) >= self.time[:, None]] = -1
-        saved = {"seeds": self.seeds.copy(), "actions": actions, "rows": self.rows_at(self.time)}
-        return saved if self.shape.is_single_choice else saved | {"time": self.time.copy()}
+        return {
+            "seeds": self.seeds.copy(),
+            "actions": actions,
+            "rows": self.rows_at(self.time),
+            "time": self.time.copy(),
+        }
 
     def restore(self, saved: Tensors) -> bool:
         """Tells whether the simulators came to the same rows again."""
         self.start(self.all_envs, saved["seeds"])
         live = np.ones(len(self.all_envs), bool)
-        lengths = saved["time"] if "time" in saved else (saved["actions"] >= 0).sum(1)
+        lengths = saved["time"]
         for time, actions in enumerate(saved["actions"].swapaxes(0, 1)):
             live &= (time >= lengths) | self._allows(actions)
             which = np.flatnonzero(live & (time < lengths))

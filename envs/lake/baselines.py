@@ -22,8 +22,6 @@ from envs.lake.lakes import (
     distances,
 )
 
-__all__ = ["NAMES", "scripted_actions"]
-
 NAMES = ("two-route", "explorer", "oracle")
 
 

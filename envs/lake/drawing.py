@@ -8,9 +8,7 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from common.files import replacing
-from envs.lake.lakes import ATTEMPT, CRACK, HOLE, MET, SUCCESSES, Lakes, Rules, X, Y
-
-__all__ = ["picture", "plot_success", "video_frames"]
+from envs.lake.lakes import ATTEMPT, CRACK, HOLE, MET, SUCCESSES, LakeRules, Lakes, X, Y
 
 _SIDE, _BAR, _MAX_FRAMES = 256, 24, 2000
 _COLOURS = {0: "#e8f4fa", HOLE: "#b9cfdc", HOLE | MET: "#16324f", CRACK: "#8fb3c9", CRACK | MET: "#16324f"}
@@ -33,7 +31,7 @@ def picture(lakes: Lakes, index: int = 0) -> np.ndarray:
     return np.asarray(image)
 
 
-def video_frames(rules: Rules, seeds: np.ndarray, actions: np.ndarray) -> Iterator[np.ndarray]:
+def video_frames(rules: LakeRules, seeds: np.ndarray, actions: np.ndarray) -> Iterator[np.ndarray]:
     """Play a trial again, with a picture for each of its first 2,000 steps."""
     lakes, only = Lakes(rules, 1), np.arange(1)
     lakes.reset(only, seeds)

@@ -6,20 +6,18 @@ import gymnasium
 import numpy as np
 
 from envs.lake.drawing import picture
-from envs.lake.lakes import Lakes, Rules
-
-__all__ = ["MetaFrozenLake"]
+from envs.lake.lakes import LakeRules, Lakes
 
 _ONLY = np.arange(1)
 
 
 class MetaFrozenLake(gymnasium.Env):
-    """Its keywords are the fields of `Rules`, but `attempt_steps` for `max_episode_steps`, which `make` keeps."""
+    """Its keywords are the fields of `LakeRules`, but `attempt_steps` for `max_episode_steps`, which `make` keeps."""
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 5}  # noqa: RUF012 (Gymnasium's own attribute)
 
     def __init__(self, render_mode: str | None = None, attempt_steps: int | None = None, **rules: Any) -> None:
-        self.render_mode, self._lakes = render_mode, Lakes(Rules(max_episode_steps=attempt_steps, **rules), 1)
+        self.render_mode, self._lakes = render_mode, Lakes(LakeRules(max_episode_steps=attempt_steps, **rules), 1)
         self.observation_space = gymnasium.spaces.Box(0.0, 1.0, (Lakes.observation_size,), np.float32)
         self.action_space = gymnasium.spaces.Discrete(Lakes.num_actions)
 

@@ -9,30 +9,7 @@ import numpy as np
 from common.errors import require
 from common.flags import Range, check_fields
 from envs.compiled import inline, kernel
-from envs.meta.trial_rows import MAX_TRIAL_STEPS, REWARD, TrialShape
-
-__all__ = [
-    "ATTEMPT",
-    "CRACK",
-    "DOWN",
-    "HOLE",
-    "LEFT",
-    "MET",
-    "MOVES",
-    "NEW_ATTEMPT",
-    "RIGHT",
-    "STAY",
-    "STEP",
-    "SUCCESSES",
-    "SWAPPED",
-    "UP",
-    "Lakes",
-    "Rules",
-    "X",
-    "Y",
-    "distances",
-    "successes",
-]
+from envs.trial_rows import MAX_TRIAL_STEPS, REWARD, TrialShape
 
 STAY, DOWN, UP, RIGHT, LEFT = range(5)
 MOVES = np.array([(0, 0), (1, 0), (-1, 0), (0, 1), (0, -1)])
@@ -53,7 +30,7 @@ class _Constants(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Rules:
+class LakeRules:
     lake_size: Annotated[int, Range(2, 32)] = 5
     k_episodes: Annotated[int, Range(1, MAX_TRIAL_STEPS)] = 10
     max_episode_steps: Annotated[int | None, Range(1, MAX_TRIAL_STEPS)] = None
@@ -195,9 +172,12 @@ class Lakes:
 
     observation_size, num_actions = 4, 5
 
-    def __init__(self, rules: Rules, count: int) -> None:
-        self.rules, self.count, self.max_steps = rules, count, rules.trial_steps
-        self.shape = TrialShape(self.observation_size, self.num_actions, self.max_steps, new_attempt=NEW_ATTEMPT)
+    def __init__(self, rules: LakeRules, count: int) -> None:
+        self.rules = rules
+        self.max_steps = rules.trial_steps
+        self.shape = TrialShape(
+            self.observation_size, self.num_actions, self.max_steps, (self.num_actions,), new_attempt=NEW_ATTEMPT
+        )
         self.ice = np.zeros((count, rules.lake_size, rules.lake_size), np.uint8)
         self.walkers = np.zeros((count, 6), np.int32)
         self.walkers[:, ATTEMPT] = rules.k_episodes

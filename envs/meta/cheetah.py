@@ -5,8 +5,6 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-__all__ = ["HalfCheetahVelocity"]
-
 _MAX_TARGET = 3.0
 _CONTROL_COST = 0.05
 

@@ -9,8 +9,6 @@ from gymnasium.spaces import Box, Discrete
 
 from common.errors import require
 
-__all__ = ["DarkKeyToDoor"]
-
 Cell = tuple[int, int]
 
 MOVES = (0, -1), (-1, 0), (0, 1), (1, 0), (0, 0)

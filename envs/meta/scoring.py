@@ -13,26 +13,15 @@ import numpy as np
 
 from common.errors import require
 from common.files import check_output_path, save_gif
-from common.flags import JsonObject, Range, Seed, check_fields
+from common.flags import Flags, JsonObject, Range, Seed
 from common.logs import mean_and_error
 from envs import gym_worlds
 from envs.lake import baselines, drawing
 from envs.lake.lakes import Lakes, successes
 from envs.meta.task import LAKE, Task
-from envs.meta.trial_rows import MAX_TRIAL_STEPS, TrialShape
+from envs.trial_files import write_trials
+from envs.trial_rows import MAX_TRIAL_STEPS, TrialShape
 from envs.trials import Trials, attempt_returns, trial_return
-from extras.meta_rl.replay import write_trials
-
-__all__ = [
-    "EvalSettings",
-    "Policy",
-    "baseline",
-    "evaluate_policy",
-    "last_infos",
-    "play",
-    "progress_metrics",
-    "summarise",
-]
 
 Policy = Callable[[Trials, np.random.Generator], Callable[[Trials], np.ndarray]]
 """Given trials that have just begun, it returns the function that chooses their actions."""
@@ -43,7 +32,7 @@ _ATTEMPTS_LOGGED = 20
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvalSettings:
+class EvalSettings(Flags):
     """The flags of `eval` that do not concern the checkpoint."""
 
     policy: Literal["trained", "random", "scripted", "two-route", "explorer", "oracle"] = "trained"
@@ -87,13 +76,13 @@ class EvalSettings:
     """probability that the agent stays in place instead of moving; by default the checkpoint's"""
 
     def __post_init__(self) -> None:
-        check_fields(self)
+        super().__post_init__()
         if self.video:
-            check_output_path(Path(self.video), "--video", ".gif", args=self)
+            check_output_path(self.video, "--video", ".gif", args=self)
         if self.plot:
-            check_output_path(Path(self.plot), "--plot", ".png", args=self)
+            check_output_path(self.plot, "--plot", ".png", args=self)
         if self.record:
-            check_output_path(Path(self.record), "--record", ".npz", args=self)
+            check_output_path(self.record, "--record", ".npz", args=self)
 
 
 def baseline(name: str) -> Policy:
@@ -227,12 +216,12 @@ def evaluate_policy(args: EvalSettings, task: Task, trained: Policy) -> dict[str
     played = list(_play(task, policy, args.episodes, args.seed, _TEST, pictures=args.record is not None))
     result = {"policy": args.policy, **_summary(task, played)}
     if args.record:
-        write_trials(Path(args.record), [each.trial for each in played], task.shape())
+        write_trials(args.record, [each.trial for each in played], task.shape())
     if args.plot:
         results = {args.policy: result} | _baseline_scores(task, args.episodes, args.seed, _TEST)
-        drawing.plot_success(Path(args.plot), results, "success" if task.env_id == LAKE else "return")
+        drawing.plot_success(args.plot, results, "success" if task.env_id == LAKE else "return")
     if args.video:
-        _record_video(Path(args.video), task, _seeds(1, args.seed, _TEST), played[0].trial)
+        _record_video(args.video, task, _seeds(1, args.seed, _TEST), played[0].trial)
     return result
 
 
@@ -244,7 +233,8 @@ def _require_policy(name: str, trained_on: Task, task: Task) -> None:
         require(has_script, f"--policy scripted needs a method scripted_action(), which {task.env_id} lacks")
     elif name == "trained" and task != trained_on:
         # A network that was trained on single episodes skips the marks of attempts.
-        now = trained_on.shape_for(task.spaces()) if trained_on.gym_rules and task.gym_rules else task.shape()
+        has_lake = LAKE in (trained_on.env_id, task.env_id)
+        now = task.shape() if has_lake else trained_on.gym_rules.shape_for(task.spaces())
         require(
             _inputs_and_outputs(trained_on.shape()) == _inputs_and_outputs(now),
             f"the policy was trained on other spaces than those of this {task.env_id}: "

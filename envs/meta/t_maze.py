@@ -7,9 +7,7 @@ import numpy as np
 from gymnasium.spaces import Box, Discrete
 
 from common.errors import require
-from envs.meta.trial_rows import MAX_TRIAL_STEPS
-
-__all__ = ["PassiveTMaze"]
+from envs.trial_rows import MAX_TRIAL_STEPS
 
 FORWARD, UP, BACK, DOWN = range(4)
 

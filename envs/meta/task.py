@@ -8,20 +8,16 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import Any, Self
 
-import numpy as np
 from gymnasium.spaces import Box, Discrete
 
 from common.errors import flag, require
 from common.flags import Needs
 from envs.gym.naming import EnvName
 from envs.gym.spaces import Spaces
-from envs.gym.trained_policy import Inputs
 from envs.gym_worlds import GymRules, GymWorlds
-from envs.lake.lakes import Lakes, Rules
-from envs.meta.trial_rows import TrialShape
-from extras.meta_rl.replay import MAX_FILE_BYTES
-
-__all__ = ["LAKE", "LAKE_FLAGS", "RowWriter", "Task", "trial_flags"]
+from envs.lake.lakes import LakeRules, Lakes
+from envs.trial_files import MAX_FILE_BYTES
+from envs.trial_rows import TrialShape
 
 LAKE = "MetaFrozenLake"
 
@@ -35,7 +31,7 @@ _TRIALS = {  # as many attempts as fit
 
 def trial_flags(env_id: str) -> dict[str, Any]:
     """The usual trial of a Gymnasium environment, in place of the lake's. For most it is one episode."""
-    no_lake = {name: getattr(Rules(), name) for name in LAKE_FLAGS}
+    no_lake = {name: getattr(LakeRules(), name) for name in LAKE_FLAGS}
     return no_lake | dict(k_episodes=1, max_episode_steps=None) | _TRIALS.get(env_id, {})
 
 
@@ -50,9 +46,9 @@ def _refuse(names: Any, env_id: str) -> None:
 @dataclass(frozen=True)
 class Task:
     env_id: str
-    rules: Rules  # of the lake
+    rules: LakeRules  # of the lake
     max_trial_steps: int | None = None  # of a Gymnasium environment
-    gym_rules: GymRules | None = None  # likewise
+    gym_rules: GymRules = dataclasses.field(default_factory=GymRules)  # likewise
 
     def __post_init__(self) -> None:
         way, limit = 2 * self.rules.lake_size - 2, self.rules.attempt_steps
@@ -67,8 +63,8 @@ class Task:
         lake = _given(args, LAKE_FLAGS)
         if args.env_id == LAKE:
             _refuse(_given(args, _GYM_FLAGS), LAKE)
-            return cls(LAKE, Rules(**lake, **attempts))
-        usual = Rules()
+            return cls(LAKE, LakeRules(**lake, **attempts))
+        usual = LakeRules()
         _refuse([name for name in lake if lake[name] not in (getattr(usual, name), preset.get(name))], args.env_id)
         gym_rules = GymRules(
             **attempts,
@@ -89,7 +85,7 @@ class Task:
         _refuse(_given(flags, LAKE_FLAGS), env_id)
 
         task = self if env_id == self.env_id else self._moved_to(env_id)
-        rules, max_trial_steps = task.gym_rules or GymRules(), task.max_trial_steps
+        rules, max_trial_steps = task.gym_rules, task.max_trial_steps
         if attempts.get("k_episodes", 1) > 1 and not rules.marks_attempts:  # so far the trial's limit was an episode's
             limit, max_trial_steps = rules.max_episode_steps or max_trial_steps, None
             rules = dataclasses.replace(rules, max_episode_steps=limit, marks_attempts=True)
@@ -99,7 +95,7 @@ class Task:
 
     def _moved_to(self, env_id: str) -> "Task":
         """Another environment has its own limits and arguments. A number of attempts that the user chose is kept."""
-        rules = self.gym_rules or GymRules(use_action_mask=True, use_reset_task=True)
+        rules = self.gym_rules
         usual: dict[str, Any] = dict(env_kwargs=None, max_episode_steps=None, max_trial_steps=None)
         usual |= {"k_episodes": 1 if self.env_id in _TRIALS else rules.k_episodes} | _TRIALS.get(env_id, {})
         max_trial_steps = usual.pop("max_trial_steps")
@@ -110,7 +106,7 @@ class Task:
 
     @property
     def k_episodes(self) -> int:
-        return self.rules.k_episodes if self.env_id == LAKE else (self.gym_rules or GymRules()).k_episodes
+        return self.rules.k_episodes if self.env_id == LAKE else self.gym_rules.k_episodes
 
     def require_room(self, count: int, name: str, pictures: bool = False) -> None:
         """Refuse more trials than could be held, or recorded in one file."""
@@ -121,7 +117,7 @@ class Task:
     def make_envs(self, count: int) -> Lakes | GymWorlds:
         if self.env_id == LAKE:
             return Lakes(self.rules, count)
-        return GymWorlds(self.env_id, count, self.max_trial_steps, rules=self.gym_rules)
+        return GymWorlds(self.env_id, self.gym_rules, count, self.max_trial_steps)
 
     def shape(self) -> TrialShape:
         with closing(self.make_envs(1)) as envs:
@@ -142,34 +138,7 @@ class Task:
     def flag_needs(self) -> list[Needs]:
         """The script's flags that only some spaces give a use."""
         spaces = self.spaces()
-        ignores_masks = not (self.gym_rules and self.gym_rules.use_action_mask)
         return [
-            Needs('info["action_mask"]', spaces.masked or ignores_masks, "use_action_mask"),
             Needs("discrete actions", spaces.actions.counts, "clamp_probabilities"),
             Needs("numbers in the observation", spaces.observations.num_values, "previous_observation frequencies"),
         ]
-
-    def shape_for(self, spaces: Spaces) -> TrialShape:
-        """From a checkpoint's spaces, where the environment may not be installed."""
-        return (self.gym_rules or GymRules()).shape_for(spaces)
-
-
-class RowWriter:
-    """The rows of B trials that a program's own loop plays, as `Trials` would write them."""
-
-    def __init__(self, task: Task, shape: TrialShape, num_envs: int) -> None:
-        self._rules = task.gym_rules or GymRules()
-        self._shape = shape
-        self._attempt = np.zeros(num_envs, int)
-        self._rows = np.zeros((num_envs, shape.row_size), np.float32)
-
-    def add(self, inputs: Inputs) -> tuple[np.ndarray, np.ndarray]:
-        """The newest rows [B, W], and those before them."""
-        is_first = inputs.time == 0
-        self._attempt = np.where(is_first, 0, self._attempt + inputs.new_episode)
-        numbers = np.hstack([inputs.values, self._rules.marks(inputs.new_episode, self._attempt)])
-        rows = self._shape.first_rows(numbers, inputs.pictures, inputs.action_mask)
-        self._shape.write_step(rows, slice(None), inputs.reward, inputs.previous_action)
-        previous_rows = np.where(is_first[:, None], rows, self._rows)
-        self._rows = rows
-        return rows, previous_rows

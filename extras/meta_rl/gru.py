@@ -8,8 +8,6 @@ from torch.autograd.function import once_differentiable
 from torch.nn import functional
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
 
-__all__ = ["FastGRU", "Packing"]
-
 
 class FastGRU(nn.GRU):
     """nn.GRU, with all its options, weights and results.

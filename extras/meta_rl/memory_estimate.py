@@ -4,9 +4,7 @@ import math
 from typing import Any
 
 from common import machine
-from envs.meta.trial_rows import TrialShape
-
-__all__ = ["require_memory"]
+from envs.trial_rows import TrialShape
 
 
 def require_memory(args: Any, shape: TrialShape, free: float) -> None:

@@ -10,15 +10,13 @@ is -1. Pictures keep their bytes, four to a column, so rows may be copied and in
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 
-__all__ = ["ACTION", "MAX_TRIAL_STEPS", "OBSERVATION", "REWARD", "TERMINATED", "Picture", "TrialShape"]
-
 REWARD, ACTION, TERMINATED = -3, -2, -1  # the last columns of a row
-OBSERVATION = slice(None, REWARD)  # the columns before them, in a row of numbers and a single choice
 MAX_TRIAL_STEPS = 100_000
 
 
@@ -31,46 +29,23 @@ class Picture(NamedTuple):
         return math.ceil(math.prod(self.shape) * np.dtype(self.dtype).itemsize / 4)
 
 
-class _Sizes(NamedTuple):
-    observation_size: int  # its numbers, without pictures
-    num_actions: int  # the size of an action as a vector: each choice one-hot, or its continuous numbers
-    max_steps: int
-
-
-class TrialShape(_Sizes):
+@dataclass(frozen=True)
+class TrialShape:
     """Methods that take `rows` [..., W] work on NumPy arrays and on torch tensors.
 
     All but the observation's numbers are found from the row's end. So a network can also read rows with more numbers.
-    As a tuple, and so in `==` and `_replace`, it is its three sizes alone.
     """
 
-    _counts: tuple[int, ...] | None = None
+    observation_size: int  # its numbers, without pictures
+    num_actions: int  # the size of an action as a vector: each choice one-hot, or its continuous numbers
+    max_steps: int
+    action_counts: tuple[int, ...]  # the number of choices in each entry of an action; empty for a continuous one
     pictures: tuple[Picture, ...] = ()
-    has_mask = False
+    has_mask: bool = False
     new_attempt: int | None = None  # the number of the observation that is 1 when an attempt begins
 
-    def __new__(
-        cls,
-        observation_size: int,
-        num_actions: int,
-        max_steps: int,
-        *,
-        action_counts: tuple[int, ...] | None = None,
-        pictures: tuple[Picture, ...] = (),
-        has_mask: bool = False,
-        new_attempt: int | None = None,
-    ) -> Self:
-        shape = super().__new__(cls, observation_size, num_actions, max_steps)
-        vars(shape).update(_counts=action_counts, pictures=pictures, has_mask=has_mask, new_attempt=new_attempt)
-        return shape
-
     def without_pictures(self) -> "TrialShape":
-        return TrialShape(*self, action_counts=self._counts, has_mask=self.has_mask, new_attempt=self.new_attempt)
-
-    @property
-    def action_counts(self) -> tuple[int, ...]:
-        """The number of choices in each entry of an action. Empty for a continuous one."""
-        return (self.num_actions,) if self._counts is None else self._counts
+        return replace(self, pictures=())
 
     @property
     def is_single_choice(self) -> bool:
