@@ -1,13 +1,13 @@
-"""Plumbing for the JAX script: devices, data-parallel compilation, and trees of arrays in checkpoints."""
+"""The launcher for JAX: devices and processes, data-parallel compilation, and trees of arrays in checkpoints."""
 
 import functools
-import math
-import mmap
 import os
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from typing import Any, NamedTuple, Protocol, TypeVar
+from dataclasses import dataclass
+from typing import Annotated, Any, TypeVar, get_args
 
 import jax
 import jax.numpy as jnp
@@ -19,26 +19,9 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from common import machine
 from common.checkpoint import Tensors, require_shapes
 from common.errors import require
-from common.flags import Device
+from common.flags import Count, Device, LaunchFlags, Range, RunArgs, Size, require_multiple
 from common.machine import check_device
-
-__all__ = [
-    "AXIS",
-    "REPLICATED",
-    "SHARDED",
-    "accumulate_gradients",
-    "compile_ahead",
-    "data_parallel",
-    "from_tensors",
-    "gather_numbers",
-    "largest_divisor",
-    "local_share",
-    "make_mesh",
-    "mean_and_variance",
-    "put_on_mesh",
-    "start_jax",
-    "to_tensors",
-]
+from common.run import compiling
 
 AXIS = "envs"  # the mesh's one axis
 REPLICATED = PartitionSpec()  # every device has all of it
@@ -47,38 +30,49 @@ SHARDED = PartitionSpec(AXIS)  # each device has its share of the first axis
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _Tree = TypeVar("_Tree")
 
+Sharded = Annotated[_Tree, "sharded"]  # marks a field of a state for `put_on_mesh`
+
 # By default XLA aborts if a CPU device waits a minute for another. It reads this only from the environment.
 _PATIENCE = "--xla_cpu_collective_call_terminate_timeout_seconds=1000000"
 # That pass would move work out of loops that mostly run no turn, such as the resets', and so do it on every step.
 _COMPILER_OPTIONS: dict[str, Any] = {"xla_disable_hlo_passes": "while-loop-invariant-code-motion"}
 
+_on_compile: ContextVar[Callable[[Any], None]] = ContextVar("on_compile", default=lambda program: None)
 
-class _DryRun(NamedTuple):
-    stand_in: Callable[..., Any]  # makes a result from its shape, type and sharding
-    programs: dict[Any, str]  # each compiled program, and its function's name
-
-
-_dry_run: ContextVar[_DryRun | None] = ContextVar("dry_run", default=None)  # set during `compiled_programs`
+# -------------------------------------------------------------------------------------------------------- devices
 
 
-class DeviceFlags(Protocol):
-    """The part of a script's `Args` that decides its devices."""
+@dataclass(frozen=True, kw_only=True)
+class _ProcessArgs(LaunchFlags):
+    coordinator: str | None = None
+    """host:port on which process 0 listens, for a job of several processes; best given as an IP address"""
+    num_processes: Size = 1
+    """number of processes in the job"""
+    process_id: int = 0
+    """number of this process, from 0"""
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeviceArgs(_ProcessArgs, RunArgs):
+    num_devices: Size | None = None
+    """number of devices over all processes (on a CPU, one per core); by default as many as divide a minibatch"""
+    chunk_steps: Count | None = None
+    """steps per device in a micro-batch of gradient accumulation; by default 512 on a CPU and 16384 elsewhere"""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        Range(0, self.num_processes - 1).check("process_id", self.process_id)
+        if self.num_devices:
+            require_multiple(self, "num_devices", "num_processes")
+        if self.coordinator or self.num_processes > 1:
+            require(re.fullmatch(r".+:\d{1,5}", self.coordinator or ""), "give --coordinator as host:port of process 0")
 
     @property
-    def device(self) -> Device: ...
-    @property
-    def num_devices(self) -> int | None: ...
-    @property
-    def coordinator(self) -> str | None: ...
-    @property
-    def num_processes(self) -> int: ...
-    @property
-    def process_id(self) -> int: ...
-    @property
-    def minibatch_envs(self) -> int: ...
+    def micro_batch_steps(self) -> int:
+        return self.chunk_steps or (512 if jax.default_backend() == "cpu" else 16_384)
 
 
-def start_jax(device: Device, cpu_devices: int | None = None, args: DeviceFlags | None = None) -> None:
+def start_jax(device: Device, cpu_devices: int | None = None, args: DeviceArgs | None = None) -> None:
     """Settings that must precede JAX's first computation. A caller who has already computed keeps their own."""
     if _PATIENCE not in os.environ.get("XLA_FLAGS", ""):
         os.environ["XLA_FLAGS"] = f"{_PATIENCE} {os.environ.get('XLA_FLAGS', '')}"
@@ -109,14 +103,14 @@ def _cpu_devices() -> int:
     return min(machine.default_threads(), 8)
 
 
-def make_mesh(args: DeviceFlags) -> Mesh:
-    """The devices that share the environments, equally many from each process."""
+def make_mesh(args: DeviceArgs, minibatch_envs: int) -> Mesh:
+    """The devices that share the environments, equally many from each process. Their number divides a minibatch."""
     processes = args.num_processes
     wanted = (args.num_devices or 0) // processes
     cores = _cpu_devices() if processes == 1 else 1  # hosts may differ in theirs
     start_jax(args.device, max(wanted, cores), args)
     present = jax.local_device_count()
-    each = wanted or largest_divisor(args.minibatch_envs // processes, present)
+    each = wanted or largest_divisor(minibatch_envs // processes, present)
     too_many = f"--num-devices {args.num_devices} is more than the {jax.device_count()} present: lower it"
     require(each <= present, too_many)
     return Mesh([device for process in range(processes) for device in jax.local_devices(process)[:each]], (AXIS,))
@@ -126,60 +120,87 @@ def largest_divisor(number: int, limit: int) -> int:
     return next(divisor for divisor in range(max(1, min(number, limit)), 0, -1) if number % divisor == 0)
 
 
-def put_on_mesh(parts: Any, mesh: Mesh, specs: Sequence[PartitionSpec]) -> Any:
-    """Spread a named tuple of trees, of which every process has a copy, over the devices. Each part has its spec."""
-    shardings = [NamedSharding(mesh, spec) for spec in specs]
-    placed = (jax.tree.map(functools.partial(_put, each), part) for each, part in zip(shardings, parts, strict=True))
-    return type(parts)(*placed)
+def put_on_mesh(state: Any, mesh: Mesh) -> Any:
+    """Spread a named tuple, of which every process has a copy, over the devices. A field is `Sharded` or replicated."""
+    parts = {}
+    for name, spec in specs_of(type(state)).items():
+        parts[name] = jax.tree.map(functools.partial(_put, NamedSharding(mesh, spec)), getattr(state, name))
+    return type(state)(**parts)
+
+
+def specs_of(state_type: type) -> dict[str, PartitionSpec]:
+    kinds = state_type.__annotations__
+    return {name: SHARDED if "sharded" in get_args(kind) else REPLICATED for name, kind in kinds.items()}
 
 
 def _put(sharding: Any, array: Any) -> jax.Array:
     return jax.make_array_from_callback(array.shape, sharding, np.asarray(array).__getitem__)
 
 
-def data_parallel(inputs: tuple[Any, ...], outputs: Any, donate: int | None = None) -> Callable[[_Function], _Function]:
-    """Compile a function that each device runs on its own share of the data: `jax.jit` of `jax.shard_map`.
+# ---------------------------------------------------------------------------------------------- compiled functions
 
-    The first argument is static, and must decide the shapes of the others. `inputs` says which of those are
-    REPLICATED and which SHARDED, and input number `donate` is overwritten. The first input must be on a mesh.
-    The function itself is `__wrapped__`.
+
+def data_parallel(
+    outputs: Any, donate: int | None = None, when_compiled: Callable[[Any], None] = lambda static: None
+) -> Callable[[_Function], _Function]:
+    """Compile a function that each device runs on its share of the data: `jax.jit` of `jax.shard_map`.
+
+    The first argument is static, and must decide the shapes of the others. Those stay as they lie on the mesh, which
+    one of them must; NumPy arrays and numbers are replicated. Number `donate` among them is overwritten. `outputs` says
+    whether the results are REPLICATED or SHARDED. The first call compiles, and then calls `when_compiled(static)`.
     """
 
     def decorate(function: Any) -> Any:
         @functools.lru_cache(maxsize=8)
-        def compiled_for(static: Any, mesh: Mesh) -> Callable[..., Any]:
-            return _compile_once(functools.partial(function, static), mesh, inputs, outputs, donate)
+        def slot_for(static: Any, mesh: Mesh) -> list[Any]:
+            return []
 
         @functools.wraps(function)
         def call(static: Any, *arguments: Any) -> Any:
-            mesh = jax.tree.leaves(arguments[0])[0].sharding.mesh
-            return compiled_for(static, mesh)(*arguments)
+            mesh = next(leaf.sharding.mesh for leaf in jax.tree.leaves(arguments) if _is_on_mesh(leaf))
+            slot = slot_for(static, mesh)
+            if not slot:
+                with compiling():
+                    program = _compile(functools.partial(function, static), arguments, mesh, outputs, donate)
+                    _on_compile.get()(program)
+                    when_compiled(static)
+                slot += program, size_in_bytes(program.out_info)
+            program, result_bytes = slot
+            _make_room(result_bytes)
+            return run_program(program, arguments)
 
         return call
 
     return decorate
 
 
-def _compile_once(function: Any, mesh: Mesh, inputs: Any, outputs: Any, donate: int | None) -> Callable[..., Any]:
+def _is_on_mesh(leaf: Any) -> bool:
+    return isinstance(getattr(leaf, "sharding", None), NamedSharding)
+
+
+def _compile(function: Any, arguments: Any, mesh: Mesh, outputs: Any, donate: int | None) -> Any:
+    function.__name__ = function.func.__name__  # for XLA's dumps and profiles
+    inputs = jax.tree.map(lambda leaf: leaf.sharding.spec if _is_on_mesh(leaf) else REPLICATED, arguments)
     # Without check_vma, a gradient with respect to replicated weights is each device's own, and not their sum.
     on_mesh = jax.shard_map(function, mesh=mesh, in_specs=inputs, out_specs=outputs, check_vma=False)
     in_shardings, out_shardings = jax.tree.map(functools.partial(NamedSharding, mesh), (inputs, outputs))
     jitted = jax.jit(on_mesh, in_shardings=in_shardings, out_shardings=out_shardings, donate_argnums=donate)
-    compiled, result_bytes = None, 0
+    return jitted.lower(*arguments).compile(_COMPILER_OPTIONS)
 
-    def call(*arguments: Any) -> Any:
-        nonlocal compiled, result_bytes
-        if compiled is None:
-            compiled = jitted.lower(*arguments).compile(_COMPILER_OPTIONS)
-            result_bytes = size_in_bytes(compiled.out_info)
-        if dry_run := _dry_run.get():
-            dry_run.programs[compiled] = function.func.__name__
-            return jax.tree.map(lambda x: dry_run.stand_in(x.shape, x.dtype, sharding=x.sharding), compiled.out_info)
-        _make_room(result_bytes)
-        # Calls that queue behind a sum over CPU devices can take the thread that it needs, and then wait for ever.
-        return jax.block_until_ready(compiled(*arguments))
 
-    return call
+def run_program(program: Any, arguments: Any) -> Any:
+    """Calls that queue behind a sum over CPU devices can take the thread that it needs, and then wait for ever."""
+    return jax.block_until_ready(program(*arguments))
+
+
+@contextmanager
+def inspecting_programs(inspect: Callable[[Any], None]) -> Iterator[None]:
+    """Show `inspect` each program that `data_parallel` compiles, before it first runs."""
+    token = _on_compile.set(inspect)
+    try:
+        yield
+    finally:
+        _on_compile.reset(token)
 
 
 def planned_bytes(compiled: Any) -> int:
@@ -198,44 +219,15 @@ def _make_room(num_bytes: int) -> None:
         machine.release_freed_memory()
 
 
-def _zeros(shape: tuple[int, ...], dtype: Any, sharding: Any) -> jax.Array:
-    """From pages that nothing touches, so that on a CPU they take no memory and leave no holes in the heap."""
-    pages = mmap.mmap(-1, math.prod(shape) * dtype.itemsize + 1, access=mmap.ACCESS_COPY)
-    return _put(sharding, np.ndarray(shape, dtype, pages))
-
-
-def compile_ahead(function: Callable[..., object], *arguments: Any) -> int:
-    """Compile the `data_parallel` calls of `function`. Returns the bytes that the largest needs on each device."""
-    zeros = functools.cache(_zeros)  # results of one shape share an array
-    programs = compiled_programs(functools.partial(function, *arguments), zeros)
-    return max(map(planned_bytes, programs), default=0)
-
-
-def compiled_programs(function: Callable[[], object], stand_in: Callable[..., Any]) -> dict[Any, str]:
-    """A dry run of `function`, in which each `data_parallel` call is compiled, and returns stand-ins for its result."""
-    dry_run = _DryRun(stand_in, programs={})
-    token = _dry_run.set(dry_run)
-    try:
-        function()
-    finally:
-        _dry_run.reset(token)
-    return dry_run.programs
-
-
 @jax.jit
 def copy(tree: _Tree) -> _Tree:
     """All arrays in one call."""
     return jax.tree.map(jnp.copy, tree)
 
 
-def unstack(columns: dict[str, jax.Array]) -> list[dict[str, Any]]:
-    """From the results of a scan to those of each of its steps, in NumPy."""
-    return [dict(zip(columns, row, strict=True)) for row in zip(*map(np.asarray, columns.values()), strict=True)]
-
-
-def local_share(x: jax.Array) -> jax.Array:
-    """This device's part of a replicated vector, within a `data_parallel` function."""
-    return x.reshape(jax.lax.axis_size(AXIS), -1)[jax.lax.axis_index(AXIS)]
+def local_rows(rows: jax.Array, rows_per_device: int) -> jax.Array:
+    """From rows of a sharded array, in order and equally many from each device, to this device's rows of its share."""
+    return rows.reshape(jax.lax.axis_size(AXIS), -1)[jax.lax.axis_index(AXIS)] % rows_per_device
 
 
 def mean_and_variance(x: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -256,6 +248,9 @@ def accumulate_gradients(
         return jax.tree.map(lambda so_far, part: so_far + part / len(micro_batches), total, gradient), extra
 
     return jax.lax.scan(add, jax.tree.map(jnp.zeros_like, like), micro_batches)
+
+
+# ---------------------------------------------------------------------------------------- calls back into Python
 
 
 def call_host(function: Callable[..., Any], shapes: Any, *arguments: jax.Array) -> Any:
@@ -288,6 +283,9 @@ def update_on_host(function: Callable[..., None], updated: tuple[jax.Array, ...]
         return io_callback(on_copies, updated, *updated, *arguments)
     aliases = {index: index for index in range(len(updated))}
     return buffer_callback(in_place, updated, input_output_aliases=aliases)(*updated, *arguments)
+
+
+# ---------------------------------------------------------------------------------------------------- checkpoints
 
 
 def gather_numbers(number: int) -> list[int]:

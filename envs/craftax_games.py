@@ -13,12 +13,10 @@ import numpy as np
 
 from envs.jax_env import JaxEnv, Step
 
-__all__ = ["GAMES", "craftax_game"]
-
 
 class _Game(NamedTuple):
     package: str
-    view: tuple[int, int, int]  # rows, columns and flags per tile of the map, with which an observation begins
+    view: tuple[int, int, int]  # rows, columns and bits per tile of the map, with which an observation begins
     scalars: tuple[int, int]  # then come so many entries of inventory, and so many others
     max_return: float
     pixels: bool = False
@@ -60,22 +58,13 @@ def craftax_game(name: str, max_steps: int | None = None) -> JaxEnv:
         reset=reset,
         step=step,
         num_actions=env.num_actions,
-        num_flags=0 if game.pixels else math.prod(game.view),
-        input_scale=None if game.pixels else _input_scale(game),
+        num_bits=0 if game.pixels else math.prod(game.view),
         max_return=game.max_return,
         costly_reset=True,
         draw=lambda states: _draw(game, states),
         observation_arrays=() if game.pixels else [symbols],
         num_tiles=0 if game.pixels else math.prod(game.view[:2]),
     )
-
-
-def _input_scale(game: _Game) -> np.ndarray:
-    """One piece of wood is an entry of 0.1 beside some 300 flags of 1. Amplify the inventory and the nearest tiles."""
-    rows, columns, channels = game.view
-    distance = np.abs(np.arange(rows) - rows // 2)[:, None] + np.abs(np.arange(columns) - columns // 2)
-    tiles = 4 / np.where(distance > 0, distance, 3) ** 1.5  # the tile under the player says little
-    return np.concatenate([tiles.repeat(channels), np.repeat([20, 5], game.scalars)]).astype(np.float32)
 
 
 @contextmanager

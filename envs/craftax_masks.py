@@ -5,7 +5,6 @@ whenever the player is awake. A dark tile counts as holding whatever an action n
 """
 
 import math
-from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -15,23 +14,21 @@ import numpy as np
 from envs.craftax_port import state, view
 from envs.craftax_port.actions import ARMOUR, PLACEMENTS, RECIPES
 from envs.craftax_port.state import Action, Block, Item
-from envs.jax_env import Episodes, JaxEnv, Step
-from envs.packed import FullObservation, Observation, unpack
+from envs.jax_env import Wrapper
+from envs.packed import Observation, unpack
 
-__all__ = ["valid_actions"]
-
-_TILES = (view.ROWS, view.COLUMNS, view.LIT_FLAG + 1)
+_TILES = (view.ROWS, view.COLUMNS, view.LIT_FEATURE + 1)
 
 
 def valid_actions(observation: Any) -> jax.Array:  # [8268] -> [43] bool
     """The mask for one of the game's own observations."""
-    flags, values = jnp.split(jnp.asarray(observation), [math.prod(_TILES)])
-    around = flags.reshape(_TILES)[3:6, 4:7] > 0  # the player's tile and its neighbours
-    around |= ~around[..., view.LIT_FLAG, None]
+    tiles, values = jnp.split(jnp.asarray(observation), [math.prod(_TILES)])
+    around = tiles.reshape(_TILES)[3:6, 4:7] > 0  # the player's tile and its neighbours
+    around |= ~around[..., view.LIT_FEATURE, None]
     facing = values[31:35] > 0
     faced = (around[(1, 1, 0, 2), (0, 2, 1, 1)] & facing[:, None]).any(0)
     beside = around.any((0, 1))
-    item_below = around[1, 1, view.FIRST_ITEM_FLAG :]
+    item_below = around[1, 1, view.FIRST_ITEM_FEATURE :]
 
     # Undo the scaling of envs/craftax_port/view.py.
     owned = jnp.hstack([(10 * values[:10]) ** 2, values[10:13] * np.array([2, 4, 4]), values[15]]).round()
@@ -76,38 +73,15 @@ def valid_actions(observation: Any) -> jax.Array:  # [8268] -> [43] bool
     return jnp.where(sleeping | resting, np.arange(len(Action)) == Action.NOOP, mask)
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class MaskedCraftax(JaxEnv):
+class MaskedCraftax(Wrapper):
     """The package's game or the port, with a mask in each observation."""
-
-    game: JaxEnv
 
     @property
     def has_action_mask(self) -> bool:
         return True
 
-    def empty_batch(self, key: jax.Array, count: int) -> tuple[Any, Any]:
-        observation, state = self.game.empty_batch(key, count)
-        return self._with_mask(observation), state
+    def add(self, observation: Observation) -> Observation:
+        return observation._replace(action_mask=jax.vmap(valid_actions)(unpack(observation, self.num_bits)))
 
-    def start(self, episodes: Episodes, mesh: Any = None, record: bool = False) -> Episodes:
-        return self.game.start(_without_mask(episodes), mesh, record)._replace(observation=episodes.observation)
-
-    def finish_compiling(self) -> None:
-        self.game.finish_compiling()
-
-    def reset_batch(self, episodes: Episodes, keys: jax.Array, batch: int | None) -> Episodes:
-        episodes = self.game.reset_batch(_without_mask(episodes), keys, batch)
-        return episodes._replace(observation=self._with_mask(episodes.observation))
-
-    def step_batch(self, episodes: Episodes, action: jax.Array) -> Step:
-        step = self.game.step_batch(_without_mask(episodes), action)
-        return step._replace(observation=self._with_mask(step.observation))
-
-    def _with_mask(self, observation: Observation) -> Any:
-        mask = jax.vmap(valid_actions)(unpack(observation, self.num_flags))
-        return FullObservation(*observation, pictures=(), action_mask=mask)
-
-
-def _without_mask(episodes: Episodes) -> Episodes:
-    return episodes._replace(observation=Observation(episodes.observation.bits, episodes.observation.values))
+    def remove(self, observation: Observation) -> Observation:
+        return observation._replace(action_mask=None)

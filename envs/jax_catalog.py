@@ -19,9 +19,7 @@ from envs.gym.probe import EnvFacts, examine
 from envs.jax_env import JaxEnv, Step
 from envs.jax_gymnasium import gymnasium_env
 from envs.memory_chain import memory_chain
-from envs.packed import FullObservation, pack
-
-__all__ = ["flag_needs_of", "make_env"]
+from envs.packed import Observation, pack
 
 _BUILT_IN = (*GAMES, "MemoryChain")
 _CRAFTAX = "Craftax-Symbolic-v1"  # the game that has a numba port and action masks
@@ -33,25 +31,24 @@ def make_env(
     *,
     env_kwargs: str | None = None,
     prefer_gymnax: bool = True,
-    pictures: bool = False,
+    flatten_pictures: bool = False,
     time_limit: int | None = None,
     num_workers: int | None = None,
     prefer_numba: bool = False,
     mask_actions: bool = False,
 ) -> JaxEnv:
-    """The keywords mean what the flags of ppo_trxl_jax.py do. Without `pictures`, a JAX observation is flattened."""
+    """The keywords mean what the flags of ppo_trxl_jax.py do. Only a JAX environment can `flatten_pictures`."""
     require(env_id == _CRAFTAX or not mask_actions, f"--mask-actions is for {_CRAFTAX}: drop it for {env_id}")
     name = EnvName(env_id, env_kwargs)
     made = _make(name, chain_length, prefer_gymnax)
     if isinstance(made, EnvFacts):
-        require(pictures or not made.observations.picture_shapes, f"{env_id} has pictures: drop --no-conv-encoder")
         env: JaxEnv = gymnasium_env(name, made, num_workers)
     else:
         require(not num_workers, f"{env_id} is a JAX environment, which needs no workers: drop --num-workers")
         env = made if isinstance(made, JaxEnv) else _from_gymnax_style(env_id, made)
         one_kind = sum(kind is not None for kind in (env.num_actions, env.action_bounds, env.action_counts)) == 1
         require(one_kind and env.action_size > 0, f"--env-id {env_id} must give either num_actions or action_bounds")
-        env = _with_pictures(env) if pictures else env
+        env = env if flatten_pictures else _with_pictures(env)
     if prefer_numba and env_id == _CRAFTAX and not name.kwargs:
         from envs.craftax_port.env import ported
 
@@ -59,7 +56,7 @@ def make_env(
     if mask_actions:
         from envs.craftax_masks import MaskedCraftax
 
-        env = MaskedCraftax(**vars(env), game=env)
+        env = MaskedCraftax.around(env)
     return dataclasses.replace(env, time_limit=time_limit) if time_limit else env
 
 
@@ -68,13 +65,12 @@ def flag_needs_of(env: JaxEnv, env_id: str, env_kwargs: str | None) -> list[Need
     kwargs = EnvName(env_id, env_kwargs).kwargs
     is_chain = env_id == "MemoryChain" and "length" not in kwargs
     has_choice = env_id not in _BUILT_IN and ":" not in env_id
-    resets_in_jax = type(getattr(env, "game", env)).reset_batch is JaxEnv.reset_batch  # masks wrap a game
+    resets_in_jax = type(env.unwrapped).reset_batch is JaxEnv.reset_batch
     return [
         Needs("--env-id MemoryChain, with no length in --env-kwargs", is_chain, "chain_length"),
         Needs(f"--env-id {_CRAFTAX}, with no --env-kwargs", env_id == _CRAFTAX and not kwargs, "prefer_numba"),
         Needs("an id of Gymnasium or gymnax", has_choice, "prefer_gymnax"),
         Needs("an environment with a map of tiles", env.num_tiles, "tile_width"),
-        Needs("an environment that suggests a scale", env.input_scale is not None, "scale_inputs"),
         Needs("continuous actions", env.action_bounds is not None, "initial_std"),
         Needs("an environment that is written in JAX", resets_in_jax, "reset_batch"),
     ]
@@ -103,7 +99,7 @@ def _make(name: EnvName, chain_length: int, prefer_gymnax: bool) -> Any:
 
 def _with_pictures(env: JaxEnv) -> JaxEnv:
     """Keep the pictures of an observation apart from its other entries."""
-    if env.num_flags:
+    if env.num_bits:
         return env
     with users_code():
         leaves = jax.tree.leaves(jax.eval_shape(env.reset, jax.random.PRNGKey(0))[0])
@@ -111,15 +107,15 @@ def _with_pictures(env: JaxEnv) -> JaxEnv:
     if not any(picture_shape(leaf) for leaf in leaves):
         return env
 
-    def split(observation: Any) -> FullObservation:
+    def split(observation: Any) -> Observation:
         arrays = [jnp.asarray(leaf) for leaf in jax.tree.leaves(observation)]
         pictures = [as_picture(array) for array in arrays if picture_shape(array)]
         others = [array for array in arrays if not picture_shape(array)]
-        bits, values = pack([jnp.zeros(0), *others], num_flags=0)
+        flat = pack([jnp.zeros(0), *others], num_bits=0)
         pictures = [each if each.dtype == jnp.uint8 else each.astype(jnp.float32) for each in pictures]
-        return FullObservation(bits, values, tuple(pictures), action_mask=None)
+        return flat._replace(pictures=tuple(pictures))
 
-    def reset(key: jax.Array) -> tuple[FullObservation, Any]:
+    def reset(key: jax.Array) -> tuple[Observation, Any]:
         observation, state = env.reset(key)
         return split(observation), state
 
@@ -127,7 +123,7 @@ def _with_pictures(env: JaxEnv) -> JaxEnv:
         step = Step(*env.step(key, state, action))
         return step._replace(observation=split(step.observation))
 
-    return dataclasses.replace(env, reset=reset, step=step, input_scale=None, has_pictures=True)
+    return dataclasses.replace(env, reset=reset, step=step, has_pictures=True)
 
 
 def _from_gymnax_style(env_id: str, made: Any) -> JaxEnv:

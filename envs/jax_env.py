@@ -6,9 +6,9 @@ Shapes: B environments.
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import InitVar, dataclass, fields
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import flax.struct
 import jax
@@ -18,19 +18,6 @@ import numpy as np
 from common.errors import require, users_code
 from common.logs import mean_and_error
 from envs.packed import Observation, pack, unpack
-
-__all__ = [
-    "Episodes",
-    "JaxEnv",
-    "Report",
-    "Step",
-    "action_keys",
-    "draw_episode",
-    "info_means",
-    "reset_ended",
-    "step_envs",
-    "unstarted",
-]
 
 
 class Step(NamedTuple):
@@ -64,16 +51,19 @@ class JaxEnv:
     step: Callable[[jax.Array, Any, jax.Array], Step]  # key, state, action
     num_actions: int | None = None  # of a discrete action
     action_bounds: tuple[np.ndarray, np.ndarray] | None = None  # low and high of a continuous one, in its shape
-    num_flags: int = 0  # leading entries of the observation that are always 0 or 1
-    input_scale: np.ndarray | None = None  # a hint: by how much to multiply each entry of the flat observation
+    num_bits: int = 0  # leading entries of the observation that are always 0 or 1
     max_return: float | None = None
     costly_reset: bool = False
     draw: Callable[[Iterable[Any]], Iterator[np.ndarray]] | None = None  # states -> [height, width, 3] uint8 frames
     action_counts: tuple[int, ...] | None = None  # the choices in each entry of a multi-discrete action
     time_limit: int | None = None  # truncate episodes after this many steps
     has_pictures: bool = False  # they are kept apart from the other entries of an observation
-    observation_arrays: Sequence[Any] = ()  # the shapes and types of the environment's own, if known without tracing
-    num_tiles: int = 0  # of a map, if the flags describe one: tile after tile, with equally many flags for each
+    observation_arrays: Sequence[Any] = ()  # the shapes and types of the environment's arrays, if known without tracing
+    num_tiles: int = 0  # of a map, if the bits describe one: tile after tile, with equally many for each
+    num_flags: InitVar[int] = 0  # also accepted for `num_bits`
+
+    def __post_init__(self, num_flags: int) -> None:
+        object.__setattr__(self, "num_bits", self.num_bits or num_flags)
 
     @property
     def logits_shape(self) -> tuple[int, ...]:
@@ -91,11 +81,16 @@ class JaxEnv:
     def has_action_mask(self) -> bool:
         return False
 
-    def allowed_actions(self, action_mask: jax.Array | None) -> Any:
-        """An observation's mask, less the padding. None if all is allowed."""
-        if action_mask is None and self.action_counts is not None:
-            return np.arange(max(self.action_counts)) < np.array(self.action_counts)[:, None]
-        return action_mask
+    @property
+    def unwrapped(self) -> "JaxEnv":
+        return self
+
+    def clip_action(self, action: jax.Array) -> jax.Array:
+        """A batch of continuous actions comes flat, and is brought to the shape and the range of the bounds."""
+        if self.action_bounds is None:
+            return action
+        low, high = self.action_bounds
+        return jnp.clip(action.reshape(-1, *np.shape(low)), low, high)
 
     def encode_action(self, action: jax.Array) -> jax.Array:  # [B, ...] -> [B, action_size]
         """One-hot if it is discrete."""
@@ -148,7 +143,7 @@ class JaxEnv:
             with users_code():
                 step = Step(*self.step(key, state, action))
             return Step(
-                pack(step.observation, self.num_flags),
+                pack(step.observation, self.num_bits),
                 jax.tree.map_with_path(_like_before, step.state, state),
                 _like(step.reward, jnp.float32(0)),
                 _like(step.terminated, jnp.bool_(False)),
@@ -156,7 +151,7 @@ class JaxEnv:
                 {name: _like(value, jnp.float32(0)) for name, value in step.stats.items()},
             )
 
-        return jax.vmap(step_one)(episodes.keys(1), episodes.state, action)
+        return jax.vmap(step_one)(episodes.keys(1), episodes.state, self.clip_action(action))
 
     def finish_compiling(self) -> None:
         """Wait for a simulator that compiles in the background, so that the first step need not."""
@@ -174,6 +169,64 @@ class JaxEnv:
 
     def close(self) -> None:
         """End what `start` began."""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Wrapper(JaxEnv):
+    """Another environment, with more in its observations. A subclass says how to `add` that, and to `remove` it."""
+
+    inner: JaxEnv
+
+    @classmethod
+    def around(cls, env: JaxEnv) -> Self:
+        return cls(**{field.name: getattr(env, field.name) for field in fields(JaxEnv)}, inner=env)
+
+    def add(self, observation: Observation) -> Observation:
+        raise NotImplementedError
+
+    def remove(self, observation: Observation) -> Observation:
+        raise NotImplementedError
+
+    def inner_episodes(self, episodes: "Episodes") -> "Episodes":
+        return episodes._replace(observation=self.remove(episodes.observation))
+
+    @property
+    def has_action_mask(self) -> bool:
+        return self.inner.has_action_mask
+
+    @property
+    def unwrapped(self) -> JaxEnv:
+        return self.inner.unwrapped
+
+    def empty_batch(self, key: jax.Array, count: int) -> tuple[Any, Any]:
+        observation, state = self.inner.empty_batch(key, count)
+        return self.add(observation), state
+
+    def start(self, episodes: "Episodes", mesh: Any = None, record: bool = False) -> "Episodes":
+        return self.inner.start(self.inner_episodes(episodes), mesh, record)._replace(observation=episodes.observation)
+
+    def reset_batch(self, episodes: "Episodes", keys: jax.Array, batch: int | None) -> "Episodes":
+        episodes = self.inner.reset_batch(self.inner_episodes(episodes), keys, batch)
+        return episodes._replace(observation=self.add(episodes.observation))
+
+    def step_batch(self, episodes: "Episodes", action: jax.Array) -> Step:
+        step = self.inner.step_batch(self.inner_episodes(episodes), action)
+        return step._replace(observation=self.add(step.observation))
+
+    def finish_compiling(self) -> None:
+        self.inner.finish_compiling()
+
+    def wait(self, result: Any) -> Any:
+        return self.inner.wait(result)
+
+    def pop_last_infos(self) -> list[LastInfo]:
+        return self.inner.pop_last_infos()
+
+    def video_frames(self, episode: Sequence["Episodes"]) -> Iterator[np.ndarray]:
+        return self.inner.video_frames([self.inner_episodes(moment) for moment in episode])
+
+    def close(self) -> None:
+        self.inner.close()
 
 
 def only_in_batches(name: str) -> dict[str, Any]:
@@ -195,12 +248,6 @@ class Episodes(NamedTuple):
     ended: jax.Array  # [B] bool: waiting for `reset_ended`
     observation: Observation
     state: Any
-
-    @classmethod
-    def seen(cls, observation: Observation, age: Any) -> "Episodes":
-        """As much as a policy knows of episodes that are played elsewhere."""
-        unknown: Any = None
-        return cls(unknown, unknown, age, unknown, unknown, observation, unknown)
 
     def keys(self, purpose: int) -> jax.Array:  # [B, 2]
         """This step's keys. Purposes 0 and 1 reset and step the environment, and 2 picks the action."""
@@ -270,10 +317,7 @@ def reset_ended(env: JaxEnv, episodes: Episodes, batch: int | None = None) -> Ep
 
 
 def step_envs(env: JaxEnv, episodes: Episodes, action: jax.Array) -> tuple[Episodes, Step]:
-    """Step every environment. Continuous actions come flat, and are clipped to their bounds here."""
-    if env.action_bounds is not None:
-        low, high = env.action_bounds
-        action = jnp.clip(action.reshape(-1, *np.shape(low)), low, high)
+    """Step every environment."""
     step = env.step_batch(episodes, action)
     if env.time_limit is not None:
         step = step._replace(truncated=step.truncated | (episodes.age + 1 >= env.time_limit))
@@ -306,7 +350,7 @@ def draw_episode(env: JaxEnv, moments: Sequence[Episodes]) -> Iterator[np.ndarra
         return
     from matplotlib import colormaps
 
-    observations = np.array([unpack(moment.observation, env.num_flags) for moment in moments])
+    observations = np.array([unpack(moment.observation, env.num_bits) for moment in moments])
     scaled = observations / np.maximum(np.abs(observations).max(axis=0), 1e-8)
     columns = max(int(np.ceil(scaled.shape[1] ** 0.5)), min(scaled.shape[1], 8))
     zoom = max(1, 320 // columns)
@@ -329,7 +373,7 @@ def _draw_pictures(pictures: np.ndarray) -> Iterator[np.ndarray]:
 def _make_world(env: JaxEnv, key: jax.Array) -> tuple[Observation, Any]:
     with users_code():
         observation, state = env.reset(key)
-    return pack(observation, env.num_flags), state
+    return pack(observation, env.num_bits), state
 
 
 def _like_before(path: Any, new: Any, old: jax.Array) -> jax.Array:

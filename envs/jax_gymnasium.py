@@ -26,7 +26,7 @@ from envs.gym.naming import EnvName
 from envs.gym.pool import EnvPool
 from envs.gym.probe import EnvFacts
 from envs.jax_env import Episodes, JaxEnv, LastInfo, Step, only_in_batches
-from envs.packed import FullObservation
+from envs.packed import Observation
 
 _REPLAYED_NUMBERS = 2**20  # of the running episodes' actions, over all environments; 16 times that with a time limit
 _STEPS_WITHOUT_AN_END = 10_000
@@ -98,7 +98,7 @@ class GymnasiumEnv(JaxEnv):
     def step_batch(self, episodes: Episodes, action: jax.Array) -> Step:
         row, actions = episodes.state
         count = len(row)
-        action = action.reshape(count, -1).astype(self._action_dtype)
+        action = self.clip_action(action).reshape(count, -1).astype(self._action_dtype)
         counters = jnp.stack([row, episodes.number, episodes.age])  # each argument of a callback costs a transfer
         shapes = self._shapes(count), jax.ShapeDtypeStruct((3, count), jnp.float32)
         observation, (reward, terminated, truncated) = self._call(self._step_on_host, shapes, counters, action)
@@ -137,21 +137,21 @@ class GymnasiumEnv(JaxEnv):
             return machine.cores()
         return 1 if self.facts.calls_jax else 0
 
-    def _shapes(self, count: int) -> FullObservation:
+    def _shapes(self, count: int) -> Observation:
         shape = jax.ShapeDtypeStruct
         observations = self.facts.observations
         pictures = zip(observations.picture_shapes, observations.picture_dtypes, strict=True)
-        return FullObservation(
+        return Observation(
             bits=shape((count, 0), jnp.uint8),
             values=shape((count, observations.num_values), jnp.float32),
             pictures=tuple(shape((count, *size), dtype) for size, dtype in pictures),
             action_mask=shape((count, *self.logits_shape), jnp.bool_) if self.facts.masked else None,
         )
 
-    def _observation(self, arrays: Observations) -> FullObservation:
+    def _observation(self, arrays: Observations) -> Observation:
         count = len(arrays.values)
         mask = arrays.action_mask.reshape(count, *self.logits_shape) if self.facts.masked else None
-        return FullObservation(np.zeros((count, 0), np.uint8), arrays.values, arrays.pictures, mask)
+        return Observation(np.zeros((count, 0), np.uint8), arrays.values, arrays.pictures, mask)
 
     def _call(self, function: Callable[..., Any], shapes: Any, *arguments: jax.Array) -> Any:
         """An error must not pass through XLA: other devices would wait for ever. So it is kept for `wait`."""
@@ -166,10 +166,10 @@ class GymnasiumEnv(JaxEnv):
 
         return call_host(guarded, shapes, *arguments)
 
-    def _reset_on_host(self, rows: np.ndarray, which: np.ndarray, seeds: np.ndarray) -> FullObservation:
+    def _reset_on_host(self, rows: np.ndarray, which: np.ndarray, seeds: np.ndarray) -> Observation:
         return self._observation(self._host.pools[rows[0]].reset(which, seeds))
 
-    def _step_on_host(self, counters: np.ndarray, action: np.ndarray) -> tuple[FullObservation, np.ndarray]:
+    def _step_on_host(self, counters: np.ndarray, action: np.ndarray) -> tuple[Observation, np.ndarray]:
         rows, number, age = counters
         finite = "the policy's action is not finite: start a new run with a lower --learning-rate"
         require(np.isfinite(action).all(), finite)

@@ -7,8 +7,6 @@ import jax.numpy as jnp
 
 from envs.jax_env import JaxEnv, Step
 
-__all__ = ["memory_chain"]
-
 
 class _State(NamedTuple):
     cue: jax.Array  # 0 or 1

@@ -22,7 +22,7 @@ def noise():
         see, die = jax.random.split(key)
         return Step(observe(see, time + 1), time + 1, action - 1.0, jax.random.bernoulli(die, 0.08), time + 1 == 13)
 
-    return JaxEnv(lambda key: (observe(key, 0), jnp.int32(0)), step, num_actions=3, num_flags=11)
+    return JaxEnv(lambda key: (observe(key, 0), jnp.int32(0)), step, num_actions=3, num_bits=11)
 
 
 def treadmill():
@@ -114,4 +114,4 @@ def pointing():
     def step(key, answer, action):
         return Step(jnp.zeros(79), answer, reward=action == answer, terminated=True, truncated=False)
 
-    return JaxEnv(reset, step, num_actions=3, num_flags=75, num_tiles=25)
+    return JaxEnv(reset, step, num_actions=3, num_bits=75, num_tiles=25)

@@ -27,8 +27,8 @@ _MAX_STEPS = 100_000  # the package's time limit
 @dataclass(frozen=True, eq=False)
 class PortedCraftax(JaxEnv):
     def empty_batch(self, key: jax.Array, count: int) -> tuple[Any, Any]:
-        bits = jnp.zeros((count, (self.num_flags + 7) // 8), jnp.uint8)
-        values = jnp.zeros((count, self.observation_arrays[0].size - self.num_flags))
+        bits = jnp.zeros((count, (self.num_bits + 7) // 8), jnp.uint8)
+        values = jnp.zeros((count, self.observation_arrays[0].size - self.num_bits))
         return Observation(bits, values), jnp.zeros((count, WORLD.itemsize), jnp.uint8)
 
     def finish_compiling(self) -> None:
@@ -36,11 +36,13 @@ class PortedCraftax(JaxEnv):
         compile_kernels()
 
     def reset_batch(self, episodes: Episodes, keys: jax.Array, batch: int | None) -> Episodes:
-        state, bits, values = update_on_host(_reset, (episodes.state, *episodes.observation), keys, episodes.ended)
+        updated = episodes.state, episodes.observation.bits, episodes.observation.values
+        state, bits, values = update_on_host(_reset, updated, keys, episodes.ended)
         return episodes._replace(state=state, observation=Observation(bits, values), ended=episodes.ended & False)
 
     def step_batch(self, episodes: Episodes, action: jax.Array) -> Step:
-        blanks = *map(jnp.zeros_like, episodes.observation), jnp.zeros((len(action), 2 + len(Achievement)))
+        blank = jax.tree.map(jnp.zeros_like, episodes.observation)
+        blanks = blank.bits, blank.values, jnp.zeros((len(action), 2 + len(Achievement)))
         state, bits, values, outcomes = update_on_host(_step, (episodes.state, *blanks), episodes.keys(1), action)
         reward, terminated = outcomes[:, 0], outcomes[:, 1] > 0
         truncated = (episodes.age + 1 >= _MAX_STEPS) & ~terminated

@@ -1,4 +1,4 @@
-"""The symbolic observation, already packed: flags for the tiles in view, and then the player's numbers."""
+"""The symbolic observation, already packed: 0/1 features for the tiles in view, and then the player's numbers."""
 
 import numpy as np
 
@@ -20,10 +20,10 @@ from envs.craftax_port.state import (
 
 ROWS, COLUMNS = 9, 11
 
-# A tile's flags: its block, its item, eight kinds in each of five groups of mobs, and whether it is lit.
-FIRST_ITEM_FLAG = len(Block)
-FIRST_MOB_FLAG = FIRST_ITEM_FLAG + len(Item)
-LIT_FLAG = FIRST_MOB_FLAG + 5 * 8
+# A tile's 0/1 features: its block, its item, eight kinds in each of five groups of mobs, and whether it is lit.
+FIRST_ITEM_FEATURE = len(Block)
+FIRST_MOB_FEATURE = FIRST_ITEM_FEATURE + len(Item)
+LIT_FEATURE = FIRST_MOB_FEATURE + 5 * 8
 _GROUP_OF_SLOT = np.repeat(np.arange(5), [3, 3, 2, 3, 3])
 
 
@@ -36,8 +36,8 @@ def observe(world: World, bits: np.ndarray, values: np.ndarray) -> None:
 
 
 @helper
-def _set_flag(bits: np.ndarray, row: int, column: int, flag: int, is_set: bool) -> None:
-    index = (row * COLUMNS + column) * (LIT_FLAG + 1) + flag
+def _set_feature(bits: np.ndarray, row: int, column: int, feature: int, is_set: bool) -> None:
+    index = (row * COLUMNS + column) * (LIT_FEATURE + 1) + feature
     bit = 128 >> (index & 7)
     bits[index >> 3] = bits[index >> 3] | bit if is_set else bits[index >> 3] & ~bit
 
@@ -50,18 +50,18 @@ def _observe_tiles(world: World, bits: np.ndarray) -> None:
         for column in range(COLUMNS):
             tile = top + row, left + column
             if inside(tile[0], tile[1]) and floor.lit[tile]:
-                _set_flag(bits, row, column, floor.blocks[tile] + 0, True)
-                _set_flag(bits, row, column, FIRST_ITEM_FLAG + floor.items[tile], True)
-                _set_flag(bits, row, column, LIT_FLAG, True)
+                _set_feature(bits, row, column, floor.blocks[tile] + 0, True)
+                _set_feature(bits, row, column, FIRST_ITEM_FEATURE + floor.items[tile], True)
+                _set_feature(bits, row, column, LIT_FEATURE, True)
 
-    # As in the package, a mob that is dead or out of view clears its flag, and a negative position wraps around.
+    # As in the package, a mob that is dead or out of view clears its feature, and a negative position wraps around.
     for slot in range(NUM_SLOTS):
         mob = floor.mobs[slot]
         row, column = mob.row - top, mob.column - left
         if -ROWS <= row < ROWS and -COLUMNS <= column < COLUMNS:
             is_seen = mob.alive and row >= 0 and column >= 0 and floor.lit[mob.row, mob.column]
-            flag = FIRST_MOB_FLAG + 8 * _GROUP_OF_SLOT[slot] + mob.kind
-            _set_flag(bits, row % ROWS, column % COLUMNS, flag, is_seen)
+            feature = FIRST_MOB_FEATURE + 8 * _GROUP_OF_SLOT[slot] + mob.kind
+            _set_feature(bits, row % ROWS, column % COLUMNS, feature, is_seen)
 
 
 @helper

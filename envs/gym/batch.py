@@ -17,8 +17,6 @@ from common.errors import UserError, require, users_code
 from envs.gym.formats import MAX_PICTURE_SIDE, ActionFormat, ObservationFormat
 from envs.gym.naming import EnvName, naming_missing_packages
 
-__all__ = ["Observations", "Outcomes"]
-
 VIDEO_FRAMES = 1000
 
 _OLD_STEP = "step returns four values, as in the old gym: return observation, reward, terminated, truncated, info"

@@ -13,8 +13,6 @@ from gymnasium import spaces
 
 from common.errors import UserError, require
 
-__all__ = ["ActionFormat", "ObservationFormat", "as_picture", "picture_shape"]
-
 MAX_VALUES = 65_536  # in an observation, once its discrete entries are one-hot
 MAX_PICTURE_SIDE = 512
 MAX_ACTION_SIZE = 65_536  # choices, or numbers, in an action
@@ -227,13 +225,13 @@ class ActionFormat:
         return np.ravel(action - getattr(self.space, "start", 0))
 
     def encode_mask(self, mask: Any) -> np.ndarray:  # [entries, most choices] bool
-        """info["action_mask"], as Gymnasium's `space.sample` takes it, or as one flag for every choice in a row."""
+        """info["action_mask"], as Gymnasium's `space.sample` takes it, or as one 0 or 1 for every choice in a row."""
         require(self.counts, 'info["action_mask"] needs discrete actions: leave it out')
         flat = _flattened(mask)
         if isinstance(self.space, spaces.MultiBinary) and len(flat) == self.size:  # 0 or 1 is forced, and 2 is free
             flat = np.stack([flat != 1, flat != 0], axis=1).ravel()
         if len(flat) != sum(self.counts) or not ((flat == 0) | (flat == 1)).all():
-            wanted = f"{sum(self.counts)} flags, each 0 or 1, for {self.space}"
+            wanted = f"{sum(self.counts)} numbers, each 0 or 1, for {self.space}"
             raise UserError(f'info["action_mask"] is {mask!r:.80}: give {wanted}')
         allowed = np.zeros_like(self._exists)
         allowed[self._exists] = flat

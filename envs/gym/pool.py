@@ -24,8 +24,6 @@ from common.errors import UserError
 from envs.gym.batch import EnvBatch, Observations, Outcomes
 from envs.gym.naming import EnvName
 
-__all__ = ["EnvPool"]
-
 _SECONDS_TO_CLOSE = 5
 
 

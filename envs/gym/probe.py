@@ -14,8 +14,6 @@ from common.errors import users_code
 from envs.gym.batch import Formatted
 from envs.gym.formats import MAX_PICTURE_SIDE, ActionFormat, ObservationFormat
 
-__all__ = ["EnvFacts", "examine"]
-
 _STEPS = 200
 _SECONDS = 1.0
 

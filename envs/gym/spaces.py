@@ -11,8 +11,6 @@ from gymnasium import spaces
 from common.checkpoint import Checkpoint
 from envs.gym.formats import MAX_PICTURE_SIDE, ActionFormat, ObservationFormat
 
-__all__ = ["Spaces"]
-
 
 @dataclass(frozen=True, eq=False)
 class Spaces:
@@ -28,11 +26,10 @@ class Spaces:
     max_side: int = MAX_PICTURE_SIDE
     picture_range: list[float] | None = None  # the values of black and white, in World Models
 
-    # Of a JAX environment, whose observation is a tuple of the leaves of its own: see `JaxEnv`.
+    # Of a JAX environment, whose observation is a tuple of its arrays: see `JaxEnv`.
     is_jax: bool = False
-    num_flags: int = 0
+    num_bits: int = 0
     num_tiles: int = 0
-    input_scale: list[float] | None = None
 
     @cached_property
     def observations(self) -> ObservationFormat:

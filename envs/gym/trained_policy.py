@@ -11,8 +11,6 @@ import numpy as np
 from common.errors import UserError, require
 from envs.gym.spaces import Spaces
 
-__all__ = ["Act", "Inputs", "RowGenerators", "TrainedPolicy"]
-
 MAX_ENVS = 65_536
 
 
@@ -149,8 +147,8 @@ class TrainedPolicy:
 
     def _encode_masks(self, mask: Any, size: int | None) -> np.ndarray | None:
         if mask is None:
-            cure = 'give act(..., action_mask=info["action_mask"])'
-            require(not self._spaces.masked, f"this policy was trained with action masks: {cure}")
+            advice = 'give act(..., action_mask=info["action_mask"])'
+            require(not self._spaces.masked, f"this policy was trained with action masks: {advice}")
             return None
         require(size is None or len(mask) == size, f"action_mask must have one row for each of {size} environments")
         masks = np.stack([self._spaces.actions.encode_mask(each) for each in ([mask] if size is None else mask)])

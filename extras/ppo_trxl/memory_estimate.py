@@ -7,48 +7,55 @@ import jax
 from jax.sharding import Mesh
 
 from common import machine
-from common.jax_tools import size_in_bytes
-
-__all__ = ["require_memory", "require_planned_memory"]
+from common.jax_tools import SHARDED, size_in_bytes, specs_of
 
 _COMPILER_BYTES = 1.5 * 2**30
 _SIZE_FLAGS = "--num-envs, --num-steps, --window-mem or --width"
 
 
-def require_memory(args: Any, shapes: Any, mesh: Mesh, micro_batch_steps: int) -> float:
+def require_memory(args: Any, shapes: Any, mesh: Mesh) -> float:
     """Refuse, before anything is compiled, a run that is clearly too large. Returns the bytes that it counted.
 
-    `shapes` are those of the train state, the environments' state and the transformer's memory. On an accelerator
-    only the stored arrays count, and `require_planned_memory` has the last word.
+    `shapes` are those of the script's state. On an accelerator only the stored arrays count, and
+    `require_planned_memory` has the last word.
     """
-    train_state, env_state, memory = shapes
-    observations = size_in_bytes(env_state.episodes.observation)
+    replicated, _ = _state_bytes(shapes)
+    episodes = size_in_bytes(shapes.episodes)
+    memory = size_in_bytes(shapes.memory)
+    observations = size_in_bytes(shapes.episodes.observation)
     rollout = args.num_steps * (observations + 4 * args.num_envs * (args.num_layers * args.width + 80))
-    stored = 2 * size_in_bytes(env_state) + 3 * size_in_bytes(memory) + 2 * rollout
-    at_least = _require(stored / mesh.size + 2 * size_in_bytes(train_state), mesh, _SIZE_FLAGS)
+    stored = 2 * episodes + 3 * memory + 2 * rollout
+    at_least = _require(stored / mesh.size + 2 * replicated, mesh, _SIZE_FLAGS)
     if jax.default_backend() != "cpu":
         return at_least
 
-    sharded = 4 * size_in_bytes(env_state) + 5 * size_in_bytes(memory) + 3 * rollout
+    sharded = 4 * episodes + 5 * memory + 3 * rollout
     width = max(args.width, args.qkv_width or 0, args.head_width or 0)
     attention = args.num_heads * (args.window_mem + args.window_grad)
-    steps = min(args.minibatch_envs // mesh.size * args.num_steps, max(micro_batch_steps, args.num_steps))
-    pixels = sum(math.prod(picture.shape[1:3]) for picture in env_state.episodes.observation.pictures)
+    steps = min(args.minibatch_envs // mesh.size * args.num_steps, max(args.micro_batch_steps, args.num_steps))
+    pixels = sum(math.prod(picture.shape[1:3]) for picture in shapes.episodes.observation.pictures)
     backward = 4 * steps * (args.num_layers * (50 * width + 6 * attention) + 60 * pixels)
-    return _require(sharded / mesh.size + 4 * size_in_bytes(train_state) + backward, mesh, _advice(micro_batch_steps))
+    return _require(sharded / mesh.size + 4 * replicated + backward, mesh, _advice(args))
 
 
-def require_planned_memory(program_bytes: int, state: Any, mesh: Mesh, micro_batch_steps: int) -> float:
-    """The bytes that training needs, given those that XLA plans for its largest program. Refuse it without them.
+def require_planned_memory(args: Any, program_bytes: int, shapes: Any, mesh: Mesh) -> float:
+    """The bytes that training needs, given those that XLA plans for a program. Refuse it without them.
 
     Two states lie beside that program: the last one, which a checkpoint may need, and the next.
     """
-    state_bytes = sum(array.addressable_shards[0].data.nbytes for array in jax.tree.leaves(state))
-    return _require(program_bytes + 2 * state_bytes, mesh, _advice(micro_batch_steps))
+    replicated, sharded = _state_bytes(shapes)
+    return _require(program_bytes + 2 * (replicated + sharded / mesh.size), mesh, _advice(args))
 
 
-def _advice(micro_batch_steps: int) -> str:
-    return f"--chunk-steps (now {micro_batch_steps}), which leaves the method as it is, or else {_SIZE_FLAGS}"
+def _state_bytes(shapes: Any) -> tuple[int, int]:
+    """Of its replicated fields, and of its sharded ones."""
+    specs = specs_of(type(shapes))
+    sharded = size_in_bytes([getattr(shapes, name) for name, spec in specs.items() if spec == SHARDED])
+    return size_in_bytes(shapes) - sharded, sharded
+
+
+def _advice(args: Any) -> str:
+    return f"--chunk-steps (now {args.micro_batch_steps}), which leaves the method as it is, or else {_SIZE_FLAGS}"
 
 
 def _require(bytes_per_device: float, mesh: Mesh, flags: str) -> float:

@@ -1,13 +1,17 @@
-"""Running means and variances, to normalise observations and rewards in JAX."""
+"""Running means and variances, to normalise observations and rewards.
 
-from typing import NamedTuple
+They are kept among the weights, and change only between iterations. Their gradient is 0, so Adam leaves them alone.
+Exclude them if you add weight decay.
+"""
 
+from typing import Any, NamedTuple
+
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
 from common.jax_tools import AXIS
-
-__all__ = ["Moments", "no_moments"]
+from envs.packed import Observation
 
 _CLIP = 10.0
 
@@ -49,3 +53,47 @@ class Moments(NamedTuple):
 
 def no_moments(num_features: int) -> Moments:
     return Moments(samples=jnp.zeros(()), mean=jnp.zeros(num_features), variance=jnp.ones(num_features))
+
+
+class Standardize(nn.Module):
+    """Each of an observation's numbers, and each channel of its pictures. The 0/1 entries are left alone."""
+
+    @nn.compact
+    def __call__(self, observation: Observation) -> Observation:
+        values = self.param("values", lambda _: no_moments(observation.values.shape[-1]))
+        pictures = self.param("pictures", lambda _: [no_moments(each.shape[-1]) for each in observation.pictures])
+        return observation._replace(
+            values=values.standardize(observation.values),
+            pictures=tuple(map(Moments.standardize, pictures, observation.pictures)),
+        )
+
+
+class Normalized(nn.Module):
+    """For --normalize-observations: an encoder that reads standardised observations."""
+
+    inner: nn.Module
+
+    def setup(self) -> None:
+        nn.share_scope(self, self.inner)  # so that its weights have the same names as without this wrapper
+        self.statistics = Standardize()
+
+    def __call__(self, observation: Observation) -> jax.Array:
+        return self.inner(self.statistics(observation))
+
+
+def return_moments(moments: Moments, steps: Any, gamma: float) -> Moments:
+    """Add the discounted returns of a rollout [B, T], each counted to the end of its episode or of the rollout."""
+
+    def step_back(later: jax.Array, step: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        reward, discount = step
+        total = reward + discount * later
+        return total, total
+
+    discount = jnp.where(steps.ended, 0.0, gamma)
+    _, returns = jax.lax.scan(step_back, jnp.zeros(len(discount)), (steps.reward.T, discount.T), reverse=True)
+    return moments.add(returns.T[..., None])
+
+
+def normalized_reward(params: Any, steps: Any, gamma: float) -> jax.Array:  # [B, T]
+    """For --normalize-rewards: over the root mean square of all returns so far, this rollout's included."""
+    return steps.reward / return_moments(params["statistics"]["returns"], steps, gamma).root_mean_square()

@@ -1,8 +1,8 @@
-"""Tile embeddings: the product of each tile's packed flags with one matrix that all tiles share.
+"""Tile embeddings: the product of each tile's packed 0/1 features with one matrix that all tiles share.
 
-Of a Craftax tile's 83 flags three or four are set. So a CPU adds up the rows of those, and unpacks nothing.
+Of a Craftax tile's 83 features three or four are set. So a CPU adds up the rows of those, and unpacks nothing.
 
-Shapes: B observations, N tiles, C flags of a tile, E outputs of a tile.
+Shapes: B observations, N tiles, C features of a tile, E outputs of a tile.
 """
 
 from functools import partial
@@ -16,46 +16,44 @@ from numba.cpython.unsafe.numbers import leading_zeros
 from common.jax_tools import update_on_host
 from envs.compiled import helper, threaded_kernel
 
-__all__ = ["embed_tiles"]
-
-_USUAL_COUNT = 8  # a flag that is set on so many tiles has a weight of 1
+_USUAL_COUNT = 8  # a feature that is set on so many tiles has a weight of 1
 
 
 def embed_tiles(bits: jax.Array, matrix: jax.Array, num_tiles: int) -> jax.Array:  # [..., bytes], [C, E] -> [..., E, N]
-    """Each tile's flags times the matrix, less the mean of that over the N tiles.
+    """Each tile's features times the matrix, less the mean of that over the N tiles.
 
-    A flag weighs by the cube root of its rarity on this map, so that one cow stands out among seventy tiles of grass.
+    A feature weighs by the cube root of its rarity on this map, so that one cow stands out among much grass.
     """
     if jax.default_backend() != "cpu":
-        flags = jnp.unpackbits(bits, axis=-1, count=num_tiles * len(matrix))
-        flags = flags.reshape(*bits.shape[:-1], num_tiles, -1).astype(matrix.dtype)
-        weights = jnp.cbrt(_USUAL_COUNT / jnp.maximum(flags.sum(-2, keepdims=True), 1))
-        tiles = ((weights * flags) @ matrix).mT
+        features = jnp.unpackbits(bits, axis=-1, count=num_tiles * len(matrix))
+        features = features.reshape(*bits.shape[:-1], num_tiles, -1).astype(matrix.dtype)
+        weights = jnp.cbrt(_USUAL_COUNT / jnp.maximum(features.sum(-2, keepdims=True), 1))
+        tiles = ((weights * features) @ matrix).mT
         return tiles - tiles.mean(-1, keepdims=True)
     _load_kernel()
     return _sparse_dot(bits.reshape(-1, bits.shape[-1]), matrix, num_tiles).reshape(*bits.shape[:-1], -1, num_tiles)
 
 
 @helper
-def _set_flags(bits: np.ndarray, flags_per_tile: int, found: np.ndarray, weights: np.ndarray) -> int:
-    """Write the tile and number of each flag that is set into `found`, fill in the `weights`, and return how many."""
-    for flag in range(flags_per_tile):
-        weights[flag] = 0
+def _set_features(bits: np.ndarray, features_per_tile: int, found: np.ndarray, weights: np.ndarray) -> int:
+    """List the tile and number of each set feature in `found`, fill in the `weights`, and return how many."""
+    for feature in range(features_per_tile):
+        weights[feature] = 0
     count = tile = 0
     for place in range(len(bits)):
         byte = bits[place]
         while byte:
-            bit = np.int64(leading_zeros(byte))  # type: ignore[call-arg]
-            byte = np.uint8(byte ^ 128 >> bit)
-            while 8 * place + bit >= (tile + 1) * flags_per_tile:
+            offset = np.int64(leading_zeros(byte))  # type: ignore[call-arg]
+            byte = np.uint8(byte ^ 128 >> offset)
+            while 8 * place + offset >= (tile + 1) * features_per_tile:
                 tile += 1
-            flag = 8 * place + bit - tile * flags_per_tile
-            found[count, 0], found[count, 1] = tile, flag
-            weights[flag] += 1
+            feature = 8 * place + offset - tile * features_per_tile
+            found[count, 0], found[count, 1] = tile, feature
+            weights[feature] += 1
             count += 1
-    for flag in range(flags_per_tile):
-        if weights[flag]:
-            weights[flag] = (_USUAL_COUNT / weights[flag]) ** (1 / 3)
+    for feature in range(features_per_tile):
+        if weights[feature]:
+            weights[feature] = (_USUAL_COUNT / weights[feature]) ** (1 / 3)
     return count
 
 
@@ -73,19 +71,19 @@ def _centre(tiles: np.ndarray) -> None:
 
 @threaded_kernel
 def _add_rows(tiles: np.ndarray, matrix: np.ndarray, bits: np.ndarray, backward: bool) -> None:
-    """For each flag that is set, add its row of the matrix to its tile [B, E, N], or `backward` the other way round."""
+    """Add each set feature's row of the matrix to its tile [B, E, N], or `backward` the other way round."""
     found, weights = np.empty((8 * bits.shape[1], 2), np.uint32), np.empty(len(matrix), np.float32)
     for row in range(len(bits)):
         if backward:
             _centre(tiles[row])
-        for index in range(_set_flags(bits[row], len(matrix), found, weights)):
-            tile, flag = found[index, 0], found[index, 1]
-            weight = weights[flag]
+        for index in range(_set_features(bits[row], len(matrix), found, weights)):
+            tile, feature = found[index, 0], found[index, 1]
+            weight = weights[feature]
             for entry in range(matrix.shape[1]):
                 if backward:
-                    matrix[flag, entry] += weight * tiles[row, entry, tile]
+                    matrix[feature, entry] += weight * tiles[row, entry, tile]
                 else:
-                    tiles[row, entry, tile] += weight * matrix[flag, entry]
+                    tiles[row, entry, tile] += weight * matrix[feature, entry]
         if not backward:
             _centre(tiles[row])
 
@@ -95,7 +93,7 @@ def _forward(tiles: np.ndarray, matrix: np.ndarray, bits: np.ndarray) -> None:
 
 
 def _load_kernel() -> None:
-    """numba imports this module by name on first use. After `plainrl.load_policy`, `envs` may be the caller's own."""
+    """numba imports this module by name on first use. After `plainrl.load_policy`, `extras` may be the caller's own."""
     _forward(np.zeros((0, 1, 1), np.float32), np.zeros((1, 1), np.float32), np.zeros((0, 1), np.uint8))
 
 

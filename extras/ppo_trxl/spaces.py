@@ -11,14 +11,13 @@ from envs.gym.spaces import Spaces, any_array
 from envs.gym.trained_policy import Inputs
 from envs.jax_env import JaxEnv
 from envs.jax_gymnasium import GymnasiumEnv, action_kind
-from envs.packed import FullObservation
-
-__all__ = ["spaces_of", "stand_in_env", "to_observation"]
+from envs.packed import Observation
 
 
-def spaces_of(env: JaxEnv, with_input_scale: bool = False) -> Spaces:
-    if isinstance(env, GymnasiumEnv):
-        return Spaces(env.facts.observations.space, env.facts.actions.space, masked=env.facts.masked)
+def spaces_of(env: JaxEnv) -> Spaces:
+    if isinstance(env.unwrapped, GymnasiumEnv):
+        facts = env.unwrapped.facts
+        return Spaces(facts.observations.space, facts.actions.space, masked=facts.masked)
     arrays = env.observation_arrays or jax.tree.leaves(jax.eval_shape(env.reset, jax.random.PRNGKey(0))[0])
     return Spaces(
         gym_spaces.Tuple([any_array(x.shape, np.uint8 if x.dtype == np.uint8 else np.float32) for x in arrays]),
@@ -27,9 +26,8 @@ def spaces_of(env: JaxEnv, with_input_scale: bool = False) -> Spaces:
         pictures=env.has_pictures,
         rescale=False,
         is_jax=True,
-        num_flags=env.num_flags,
+        num_bits=env.num_bits,
         num_tiles=env.num_tiles,
-        input_scale=np.asarray(env.input_scale).tolist() if with_input_scale and env.input_scale is not None else None,
     )
 
 
@@ -55,20 +53,19 @@ def stand_in_env(spaces: Spaces) -> JaxEnv:
     return JaxEnv(
         reset=lambda key: (blank, jnp.zeros(())),
         step=step,
-        num_flags=spaces.num_flags,
+        num_bits=spaces.num_bits,
         num_tiles=spaces.num_tiles,
-        input_scale=None if spaces.input_scale is None else np.array(spaces.input_scale, np.float32),
         **action_kind(spaces.actions),
     )
 
 
-def to_observation(spaces: Spaces, env: JaxEnv, inputs: Inputs) -> Any:
+def to_observation(spaces: Spaces, env: JaxEnv, inputs: Inputs) -> Observation:
     """The batch as the network takes it."""
     mask = inputs.action_mask
     mask = None if mask is None else mask.reshape(len(mask), *env.logits_shape)
     return _packed(spaces, inputs.values, inputs.pictures, mask)
 
 
-def _packed(spaces: Spaces, values: np.ndarray, pictures: tuple[np.ndarray, ...], action_mask: Any) -> FullObservation:
-    flags, rest = np.split(values, [spaces.num_flags], axis=-1)
-    return FullObservation(np.packbits(flags != 0, axis=-1), rest, pictures, action_mask)
+def _packed(spaces: Spaces, values: np.ndarray, pictures: tuple[np.ndarray, ...], action_mask: Any) -> Observation:
+    binary, rest = np.split(values, [spaces.num_bits], axis=-1)
+    return Observation(np.packbits(binary != 0, axis=-1), rest, pictures, action_mask)
