@@ -6,21 +6,20 @@ import signal
 import subprocess
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from types import ModuleType
-from typing import Any
+from types import ModuleType, SimpleNamespace
+from typing import Any, Self
 from unittest import mock
 
 import psutil
 
 from common import machine
 from common.errors import UserError, import_optional, require
-from common.machine import idle_worker_notes
 from common.messages import say
-
-__all__ = ["check_installed", "connect_to_ray", "planned_workers", "ray_session", "wait_until_done", "workers_that_fit"]
+from common.run import tick, ticking
 
 _QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}
 _LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # despite its name, also on Linux; read once, at import
@@ -42,37 +41,89 @@ def planned_workers(address: str | None, requested: int | None, tasks: int) -> i
     return min(requested, tasks)
 
 
-def connect_to_ray(
-    address: str | None, workers: int, store_bytes: int, script: Path
-) -> AbstractContextManager[ModuleType | None]:
-    """A `ray_session` for this script, to be entered later; a missing Ray is refused now. No workers give None."""
-    if workers == 0:
-        return nullcontext()
-    check_installed()
-    home = Path(__file__).parents[1]
-    return ray_session(address, workers, store_bytes, [script, home / "common", home / "envs"])
+class Cluster:
+    """Where a script's tasks run. `connect` starts or joins Ray, and leaving the `with` block shuts it down.
+
+    Enter it ahead of the run and connect inside both. Then a wrong run folder is refused before Ray starts, and a run
+    that stops is saved before Ray ends. With no workers, `ray` is a stand-in that needs no Ray.
+    """
+
+    ray: Any
+
+    def __init__(self, address: str | None, requested: int | None, tasks: int, store_bytes: int, script: Path) -> None:
+        self._address = address
+        self._requested = requested
+        self._tasks = tasks
+        self._store_bytes = store_bytes
+        self._script = script
+        self._cleanup = ExitStack()
+        is_available = requested == 0 or find_spec("ray")  # without importing Ray, which must wait for its settings
+        require(is_available, "workers need the optional package ray: pip install ray, or give --num-workers 0")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._cleanup.close()
+
+    def connect(self) -> int:
+        """Returns how many workers to start."""
+        if self._requested == 0:
+            self.ray = _InProcess()
+            return 1
+        home = Path(__file__).parents[1]
+        code = [self._script, home / "common", home / "envs", home / "extras"]
+        cpus = planned_workers(self._address, self._requested, self._tasks)
+        self.ray = self._cleanup.enter_context(ray_session(self._address, cpus, self._store_bytes, code))
+        return self._workers_that_fit()
+
+    def gather(self, futures: list[Any]) -> list[Any]:
+        """`ray.get`, during which the run can be stopped."""
+        while self.ray.wait(futures, num_returns=len(futures), timeout=0.5)[1]:
+            tick(0.0)
+        return self.ray.get(futures)
+
+    def _workers_that_fit(self) -> int:
+        """A worker that found no CPU would wait for ever."""
+        cpus = int(self.ray.cluster_resources().get("CPU", 0))
+        count = min(cpus if self._requested is None else self._requested, self._tasks)
+        require(0 < count <= cpus, f"the cluster has {cpus} CPUs: add nodes, or lower --num-workers")
+        rollout = {"a rollout": (self._tasks, 1, "raise --num-envs, or lower --envs-per-task")}
+        for note in machine.idle_worker_notes(self._requested or cpus, "workers", rollout):
+            say(f"note: {note}")
+        return count
 
 
-def workers_that_fit(ray: ModuleType, requested: int | None, tasks: int) -> int:
-    """How many workers to start, now that the cluster is known. One that found no CPU would wait for ever."""
-    cpus = int(ray.cluster_resources().get("CPU", 0))
-    count = min(cpus if requested is None else requested, tasks)
-    require(0 < count <= cpus, f"the cluster has {cpus} CPUs: add nodes, or lower --num-workers")
-    rollout = {"a rollout": (tasks, 1, "raise --num-envs, or lower --envs-per-task")}
-    for note in idle_worker_notes(requested or cpus, "workers", rollout):
-        say(f"note: {note}")
-    return count
+def prepare_worker() -> None:
+    """In an actor's process, manage memory as the command line does. Any other process is left as it is."""
+    ray = sys.modules.get("ray")
+    if ray and ray.is_initialized() and ray.get_runtime_context().get_actor_id():
+        machine.reuse_freed_memory()
 
 
-def wait_until_done(ray: ModuleType, futures: list[Any], meanwhile: Callable[[], None]) -> None:
-    """Call `meanwhile` twice a second, so that a run can stop in the middle of a long task."""
-    while ray.wait(futures, num_returns=len(futures), timeout=0.5)[1]:
-        meanwhile()
+class _InProcess:
+    """The calls of Ray that a script makes. An actor is a plain object, and a future is a call that `get` will make."""
+
+    def remote(self, **options: Any) -> Callable[[type], Any]:
+        return lambda actor_type: SimpleNamespace(remote=lambda *inputs: _LocalActor(actor_type(*inputs)))
+
+    def put(self, value: Any) -> Any:
+        return value
+
+    def wait(self, futures: list[Any], **options: Any) -> tuple[list[Any], list[Any]]:
+        return futures, []
+
+    def get(self, futures: list[Callable[[], Any]]) -> list[Any]:
+        return [call() for call in ticking(futures, end=0.0)]
 
 
-def check_installed() -> None:
-    """Without importing Ray, which must wait for its settings."""
-    require(find_spec("ray"), "workers need the optional package ray: pip install ray, or give --num-workers 0")
+class _LocalActor:
+    def __init__(self, actor: Any) -> None:
+        self._actor = actor
+
+    def __getattr__(self, name: str) -> Any:
+        method = getattr(self._actor, name)
+        return SimpleNamespace(remote=lambda *inputs: partial(method, *inputs))
 
 
 @contextmanager
@@ -136,17 +187,8 @@ def _janitor(family: Iterable[psutil.Process]) -> subprocess.Popen[bytes]:
 
 def _join(ray: ModuleType, address: str, code: Sequence[Path]) -> None:
     require(address != "local", "drop --ray-address local: without the flag, a local Ray is started")
-    runtime_env = {
-        "py_modules": [str(path) for path in (*code, *_compat_package())],
-        "excludes": ["/pretrained", "__pycache__"],  # within each folder; an installed plainrl/ holds the policies
-    }
+    runtime_env = {"py_modules": [str(path) for path in code], "excludes": ["__pycache__"]}
     try:
         ray.init(address=address, runtime_env=runtime_env, logging_level="error")
     except (ConnectionError, ValueError, RuntimeError) as error:
         raise UserError(f"cannot join the Ray cluster at {address}: {str(error).splitlines()[0]}") from None
-
-
-def _compat_package() -> list[Path]:
-    """The folder of `plainrl`, if there is one. Copies of released scripts reach their old names through it."""
-    package = find_spec("plainrl")
-    return [Path(package.origin).parent] if package and package.origin else []

@@ -5,8 +5,6 @@ import numpy as np
 from envs.compiled import kernel
 from envs.mapf.routes import backward_steps
 
-__all__ = ["REACH", "agents_around", "count_blocked", "resolve"]
-
 REACH = 4  # an agent can block those within so many rows and columns
 _MAX_DETOUR = 10
 

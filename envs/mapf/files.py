@@ -10,9 +10,7 @@ import numpy as np
 from common.errors import UserError, require
 from common.files import read_text
 from common.messages import say
-from envs.mapf.maps import MAX_SIDE, Instance, check_size, components
-
-__all__ = ["numbered_lines", "read_instances", "read_map", "read_scenario"]
+from envs.mapf.instances import MAX_SIDE, Instance, check_size, components
 
 _FREE, _BLOCKED = ".GS", "@OTW"
 _SIZE_LINE = re.compile(r"(height|width)[\s:=,;]+(\d{1,9})[\s,;]*", re.IGNORECASE)

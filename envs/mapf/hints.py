@@ -9,9 +9,7 @@ import numpy as np
 from envs.compiled import inline, kernel
 from envs.mapf.conflicts import REACH, agents_around
 from envs.mapf.routes import backward_steps, first_move, opposite
-from envs.mapf.views import offset_in_frame
-
-__all__ = ["NUM_HINTS", "draw_hints"]
+from envs.mapf.views import offset_in_view
 
 _NEAR = np.array([(row, col) for row in range(-2, 3) for col in range(-2, 3) if abs(row) + abs(col) <= 2])
 _PER_CELL, _PER_WAY = 10, 12
@@ -39,8 +37,8 @@ def _add_route(traffic: np.ndarray, closer: np.ndarray, step: np.ndarray, cell: 
 
 
 @inline
-def _choose_frame(
-    walls: np.ndarray, traffic: np.ndarray, step: np.ndarray, cell: int, goal: int, bits: int, frame: np.ndarray
+def _turn_view(
+    walls: np.ndarray, traffic: np.ndarray, step: np.ndarray, cell: int, goal: int, bits: int, action_map: np.ndarray
 ) -> None:
     """Face along the route or, on the goal, towards the most oncoming traffic. The goal, or else a wall, lies below."""
     ahead, most = first_move(bits), -1
@@ -48,10 +46,15 @@ def _choose_frame(
         oncoming = 0 if walls[cell + step[action]] else 1 + traffic[cell + step[action], opposite(action)]
         if oncoming > most:
             ahead, most = action, oncoming
-    frame[1], frame[2], frame[3], frame[4] = ahead, ahead % 4 + 1, opposite(ahead), opposite(ahead % 4 + 1)
-    down = offset_in_frame(goal, cell, step[2], frame)[0]
-    if down < 0 or (down == 0 and walls[cell + step[frame[4]]]):
-        frame[2], frame[4] = frame[4], frame[2]
+    action_map[1], action_map[2], action_map[3], action_map[4] = (
+        ahead,
+        ahead % 4 + 1,
+        opposite(ahead),
+        opposite(ahead % 4 + 1),
+    )
+    down = offset_in_view(goal, cell, step[2], action_map)[0]
+    if down < 0 or (down == 0 and walls[cell + step[action_map[4]]]):
+        action_map[2], action_map[4] = action_map[4], action_map[2]
 
 
 @inline
@@ -96,8 +99,8 @@ def draw_hints(
     back: np.ndarray,
     partner: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The hints [B, N, NUM_HINTS] and frames [B, N, 5]."""
-    hints, frames = np.zeros((*cells.shape, NUM_HINTS), np.uint8), np.zeros((*cells.shape, 5), np.int8)
+    """The hints [B, N, NUM_HINTS] and action maps [B, N, 5]."""
+    hints, action_maps = np.zeros((*cells.shape, NUM_HINTS), np.uint8), np.zeros((*cells.shape, 5), np.int8)
     traffic = np.zeros((walls.shape[1], 5), np.int32)  # by the action that leaves the cell; 0 holds the total
     near, scratch = np.empty((2 * REACH + 1) ** 2, np.int32), np.empty((3, 4 * walls.shape[1]), np.int32)
     for world in range(len(cells)):
@@ -105,17 +108,22 @@ def draw_hints(
         for agent in range(cells.shape[1]):
             _add_route(traffic, tables[agent], step, cells[world, agent], 1)
         for agent in range(cells.shape[1]):
-            centre, table, frame, out = cells[world, agent], tables[agent], frames[world, agent], hints[world, agent]
+            centre, table, action_map, out = (
+                cells[world, agent],
+                tables[agent],
+                action_maps[world, agent],
+                hints[world, agent],
+            )
             _add_route(traffic, table, step, centre, -1)
-            _choose_frame(wall, traffic, step, centre, goals[world, agent], table[centre], frame)
+            _turn_view(wall, traffic, step, centre, goals[world, agent], table[centre], action_map)
 
             for index in range(len(_NEAR)):
-                cell = centre + _NEAR[index, 0] * step[frame[2]] + _NEAR[index, 1] * step[frame[1]]
+                cell = centre + _NEAR[index, 0] * step[action_map[2]] + _NEAR[index, 1] * step[action_map[1]]
                 base, other = _PER_CELL * index, at[cell]
                 out[base] = min(traffic[cell, 0], 255)
                 if other >= 0:
                     for action in range(1, 5):
-                        out[base + action] = 255 * (tables[other, cell] >> frame[action] & 1)
+                        out[base + action] = 255 * (tables[other, cell] >> action_map[action] & 1)
                     out[base + 5], out[base + 6] = 255 * (tables[other, cell] == 0), 255 * (back[world, other] == 0)
                     out[base + 7], out[base + 8] = (
                         _squash(remaining[world, other], 4),
@@ -127,7 +135,7 @@ def draw_hints(
             for other in others:
                 closed[cells[world, other]] = remaining[world, other] == 0
             for action in range(1, 5):
-                move, way = frame[action], out[_PER_CELL * len(_NEAR) + _PER_WAY * (action - 1) :]
+                move, way = action_map[action], out[_PER_CELL * len(_NEAR) + _PER_WAY * (action - 1) :]
                 cell = centre + step[move]
                 if wall[cell]:
                     continue
@@ -142,4 +150,4 @@ def draw_hints(
             _add_route(traffic, table, step, centre, 1)
         for agent in range(cells.shape[1]):
             _add_route(traffic, tables[agent], step, cells[world, agent], -1)
-    return hints, frames
+    return hints, action_maps

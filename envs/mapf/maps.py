@@ -1,56 +1,21 @@
-"""Instances, and what training draws them from: five generators, and the user's own maps."""
+"""What training draws its instances from: five generators, and the user's own maps."""
 
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
-from typing import Literal, NamedTuple, get_args
+from typing import Literal, get_args
 
 import numpy as np
-from scipy import ndimage
 
 from common.errors import UserError, require
-
-__all__ = [
-    "MAX_AGENTS",
-    "MAX_SIDE",
-    "MAX_TABLE",
-    "Generator",
-    "Instance",
-    "Kind",
-    "check_size",
-    "components",
-    "corridor",
-    "house",
-    "maze",
-    "place",
-    "scattered",
-    "warehouse",
-]
+from envs.mapf.files import read_map
+from envs.mapf.instances import Instance, check_size, components
 
 Kind = Literal["random", "house", "maze", "warehouse", "corridor"]
 
-MAX_SIDE, MAX_AGENTS = 2048, 10_000
-MAX_TABLE = 2**31  # agents times cells: the simulator keeps a byte for each pair
 _SIDES = {"random": (10, 40), "house": (10, 39), "maze": (10, 70)}
 _MAX_GENERATED_SIDE = 512
-
-
-class Instance(NamedTuple):
-    walls: np.ndarray  # [H, W] bool
-    starts: np.ndarray  # [N, 2]
-    goals: np.ndarray  # [N, 2]
-
-
-def components(walls: np.ndarray) -> np.ndarray:
-    """Numbers the connected free regions from 1; walls are 0."""
-    return ndimage.label(~walls)[0]
-
-
-def check_size(shape: tuple[int, ...], num_agents: int) -> None:
-    require(1 <= num_agents <= MAX_AGENTS, f"{num_agents} agents are outside the limit of 1 to {MAX_AGENTS:,}")
-    most = MAX_TABLE // (shape[0] * shape[1])
-    require(num_agents <= most, f"the limit on a map of {shape[1]} x {shape[0]} is {most} agents: lower --num-agents")
 
 
 @dataclass(frozen=True)
@@ -79,8 +44,6 @@ class Generator:
 
     @cached_property
     def _floors(self) -> dict[str, np.ndarray]:
-        from envs.mapf.files import read_map  # which imports this file
-
         return {kind: read_map(Path(kind)) for kind in set(self.kinds) - set(get_args(Kind))}
 
     @property

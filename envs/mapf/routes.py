@@ -8,8 +8,6 @@ import numpy as np
 
 from envs.compiled import inline, kernel
 
-__all__ = ["HORIZON", "backward_steps", "choose_partners", "first_move", "guide", "opposite", "overlaps"]
-
 HORIZON = 256  # steps of a route that count for its overlaps; by then the weight is 2e-6
 _DECAY = 0.95
 

@@ -9,8 +9,6 @@ import numpy as np
 from envs.compiled import helper, inline, kernel
 from envs.mapf.routes import opposite
 
-__all__ = ["NUM_SWAP_HINTS", "Floor", "draw_swap_hints", "swap_partner"]
-
 _NEEDS_SWAP, _I_BACK_OUT, _IT_BACKS_OUT, _IT_HAS_PRIORITY = range(4)  # said of a way, and of the neighbour there
 NUM_SWAP_HINTS = 4 * 4
 
@@ -99,9 +97,9 @@ def draw_swap_hints(
     goals: np.ndarray,
     remaining: np.ndarray,
     urgency: np.ndarray,
-    frames: np.ndarray,
+    action_maps: np.ndarray,
 ) -> np.ndarray:
-    """Four bytes for each of an agent's four ways, in the order of its frame: [B, N, 4, 4]."""
+    """Four bytes for each of an agent's four ways, in the order of its view: [B, N, 4, 4]."""
     hints = np.zeros((*cells.shape, 4, 4), np.uint8)
     partners = np.empty((cells.shape[1], 5), np.int32)  # by action
     for world in range(len(cells)):
@@ -115,7 +113,7 @@ def draw_swap_hints(
 
         for agent, cell in enumerate(cells[world]):
             for way in range(4):
-                action, out = frames[world, agent, way + 1], hints[world, agent, way]
+                action, out = action_maps[world, agent, way + 1], hints[world, agent, way]
                 out[_NEEDS_SWAP] = 255 * (partners[agent, action] >= 0)
                 other = at[cell + step[action]]
                 if other >= 0:

@@ -9,19 +9,17 @@ import numpy as np
 from common.errors import require
 from envs.mapf.conflicts import REACH, count_blocked, resolve
 from envs.mapf.hints import NUM_HINTS, draw_hints
-from envs.mapf.maps import Instance
+from envs.mapf.instances import Instance
 from envs.mapf.routes import choose_partners, guide
 from envs.mapf.swaps import NUM_SWAP_HINTS, draw_swap_hints
 from envs.mapf.views import draw_planes, draw_vectors
-
-__all__ = ["NUM_ACTIONS", "NUM_LEVELS", "PROSOCIAL", "Observation", "Outcome", "Rules", "Worlds"]
 
 NUM_ACTIONS, NUM_LEVELS = 5, 10
 PROSOCIAL = NUM_LEVELS - 1
 _UNDO = np.array([0, 3, 4, 1, 2], np.int8)
 
 
-class Rules(NamedTuple):
+class GridRules(NamedTuple):
     view: int = 9
     hints: bool = False
     blocking: bool = True  # count the agents that a parked one blocks
@@ -39,11 +37,11 @@ class Rules(NamedTuple):
 
 class Observation(NamedTuple):
     planes: np.ndarray  # [B, N, 9, V, V] bytes
-    hints: np.ndarray  # [B, N, Rules.num_hints] bytes
+    hints: np.ndarray  # [B, N, GridRules.num_hints] bytes
     vector: np.ndarray  # [B, N, 7]
     svo: np.ndarray  # [B, N, 10] the last step's distribution over levels
     partner: np.ndarray  # [B, N]
-    frame: np.ndarray  # [B, N, 5] the world's action for each of the view's
+    action_map: np.ndarray  # [B, N, 5] the world's action for each of the view's
 
 
 class Outcome(NamedTuple):
@@ -59,28 +57,27 @@ class Worlds:
     """Every attribute named in `_SAVED` and `_DERIVED` is an array with a row for each world."""
 
     _SAVED = ("walls", "cells", "goals", "svo", "held", "partner", "back", "nearest", "stalled", "urgency", "time")
-    _DERIVED = ("ids", "occupant", "closer", "remaining")
+    _DERIVED = ("occupant", "closer", "remaining")
 
-    def __init__(self, count: int, num_agents: int, shape: tuple[int, ...], rules: Rules) -> None:
+    def __init__(self, count: int, num_agents: int, shape: tuple[int, ...], rules: GridRules) -> None:
         """Empty worlds with room for maps up to `shape`."""
         self.rules, self._margin = rules, max(REACH, rules.view // 2)
         self._height, self._width = (side + 2 * self._margin for side in shape)
         self.offsets = np.array([0, 1, self._width, -1, -self._width], np.int32)  # what each action adds to a cell
         agents, area = (count, num_agents), self._height * self._width
-        self.ids = np.arange(count)  # `take` keeps them, so that a policy can find its own state for each world
         self.walls = np.ones((count, area), bool)
         self.occupant = np.full((count, area), -1, np.int32)
         self.closer = np.zeros((*agents, area), np.uint8)  # see routes.py
         self.cells, self.goals, self.partner, self.remaining = np.zeros((4, *agents), np.int32)
         self.svo = np.zeros((*agents, NUM_LEVELS), np.float32)
-        self.held = np.zeros(agents, np.int8)  # unused here; copies of the first release's script keep their SVO in it
+        self.held = np.zeros(agents, np.int8)  # the policy's own note of the SVO level that it last chose
         self.back = np.zeros(agents, np.int8)  # the action that undoes the last move; 0 after none
         self.nearest, self.stalled = np.zeros((2, *agents), np.int32)  # the least distance so far, and steps since
         self.urgency = np.zeros(agents)  # PIBT's priority: steps since the goal, plus a fixed fraction
         self.time = np.zeros(count, np.int32)
 
     @classmethod
-    def of(cls, instances: Sequence[Instance], rules: Rules, rng: np.random.Generator) -> Self:
+    def of(cls, instances: Sequence[Instance], rules: GridRules, rng: np.random.Generator) -> Self:
         shape = tuple(np.max([instance.walls.shape for instance in instances], axis=0).tolist())
         worlds = cls(len(instances), len(instances[0].starts), shape, rules)
         for world, instance in enumerate(instances):
@@ -133,16 +130,16 @@ class Worlds:
     def observe(self) -> Observation:
         layout = self.walls, self.occupant, self.closer, self.offsets, self.cells, self.goals
         if self.rules.hints:
-            hints, frames = draw_hints(*layout, self.remaining, self.stalled, self.back, self.partner)
+            hints, action_maps = draw_hints(*layout, self.remaining, self.stalled, self.back, self.partner)
         else:
             hints = np.zeros((*self.cells.shape, 0), np.uint8)
-            frames = np.tile(np.arange(NUM_ACTIONS, dtype=np.int8), (*self.cells.shape, 1))
+            action_maps = np.tile(np.arange(NUM_ACTIONS, dtype=np.int8), (*self.cells.shape, 1))
         if self.rules.swap_hints:
-            swap_hints = draw_swap_hints(*layout, self.remaining, self.urgency, frames)
+            swap_hints = draw_swap_hints(*layout, self.remaining, self.urgency, action_maps)
             hints = np.concatenate([hints, swap_hints.reshape(*self.cells.shape, NUM_SWAP_HINTS)], axis=-1)
-        planes = draw_planes(*layout, self.mean_level, frames, self.rules.view // 2)
-        vector = draw_vectors(self._width, self.cells, self.goals, self.back, frames)
-        return Observation(planes, hints, vector, self.svo.copy(), self.partner.astype(np.int64), frames)
+        planes = draw_planes(*layout, self.mean_level, action_maps, self.rules.view // 2)
+        vector = draw_vectors(self._width, self.cells, self.goals, self.back, action_maps)
+        return Observation(planes, hints, vector, self.svo.copy(), self.partner.astype(np.int64), action_maps)
 
     def step(
         self, action: np.ndarray, svo: np.ndarray, rng: np.random.Generator, luck: np.ndarray | None = None
@@ -196,8 +193,22 @@ class Worlds:
     def restore(self, tensors: Mapping[str, np.ndarray]) -> None:
         for name in self._SAVED:
             getattr(self, name)[:] = tensors[name]
+        require(self._is_within_bounds(), "the saved worlds are damaged: start a new run, with --load-model")
         for world in range(len(self.cells)):
             self._derive(world)
+        require((self.remaining >= 0).all(), "a saved agent cannot reach its goal: start a new run, with --load-model")
+
+    def _is_within_bounds(self) -> bool:
+        """The compiled code checks no index, and a checkpoint may be anybody's."""
+        count, num_agents = self.cells.shape
+        margin = self._margin
+        free = ~self.walls.reshape(count, self._height, self._width)
+        has_margin = free.sum() == free[:, margin:-margin, margin:-margin].sum()
+        ends = np.concatenate([self.cells, self.goals], axis=1)
+        limits = (ends, free[0].size), (self.partner, num_agents), (self.back, NUM_ACTIONS), (self.held, NUM_LEVELS)
+        in_range = all(((array >= 0) & (array < limit)).all() for array, limit in limits)
+        are_apart = np.diff(np.sort(self.cells)).all()
+        return bool(has_margin and in_range and are_apart and not np.take_along_axis(self.walls, ends, axis=1).any())
 
     def _set_svo(self, svo: np.ndarray) -> None:
         self.svo[:] = svo

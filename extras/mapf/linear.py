@@ -3,8 +3,6 @@
 import torch
 from torch import Tensor, nn
 
-__all__ = ["ConcatLinear"]
-
 
 class ConcatLinear(nn.Linear):
     """`layer(a, b, c)` is `nn.Linear` on the concatenation of the matrices a, b and c.

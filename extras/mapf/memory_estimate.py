@@ -1,13 +1,19 @@
 """The memory that mapf_ppo_ray.py needs."""
 
 import math
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
+from torch import nn
+
 from common import machine
+from common.ray_tools import Cluster, planned_workers
+from envs.mapf.views import NUM_PLANES
+from extras.mapf.chunks import chunk_steps
 
-__all__ = ["MemoryNeeds", "estimate"]
-
-_OTHER_BYTES_PER_AGENT_STEP = 150
+_OTHER_BYTES_PER_AGENT_STEP = 170
 _BYTES_PER_PROCESS = 2**28
 
 
@@ -33,11 +39,25 @@ class MemoryNeeds(NamedTuple):
         machine.require_memory(needed, machine.free_memory(), flags)
 
 
-def estimate(args: Any, observation_bytes: int, num_parameters: int, chunk_steps: int) -> MemoryNeeds:
+def plan_cluster(args: Any, network_type: Callable[[Any], nn.Module], device: torch.device, script: str) -> Cluster:
+    """Refuse a run that cannot work, before anything is written. Returns Ray's cluster, not yet connected."""
+    args.generator.check_room()
+    memory = estimate(args, network_type)
+    workers = planned_workers(args.ray_address, args.num_workers, args.num_tasks)
+    memory.require_free(local_workers=0 if args.ray_address else workers, learns_on_cpu=device.type == "cpu")
+    return Cluster(args.ray_address, args.num_workers, args.num_tasks, memory.object_store, Path(script))
+
+
+def estimate(args: Any, network_type: Callable[[Any], nn.Module]) -> MemoryNeeds:
+    with torch.device("meta"):  # shapes only
+        num_parameters = sum(weight.numel() for weight in network_type(args).parameters())
+    observation_bytes = NUM_PLANES * args.view**2 + args.rules.num_hints
     agent_steps = args.iteration_steps * args.num_agents
     cells = math.prod(side + max(args.view, 9) for side in args.generator.shape)
     bytes_per_cell = 2 * args.envs_per_task * (args.num_agents + 5) + 2 * args.num_envs
-    chunk_rows = min(chunk_steps, args.iteration_steps // args.num_minibatches) * args.num_agents
+    chunk_rows = (
+        min(chunk_steps(args, torch.device("cpu")), args.iteration_steps // args.num_minibatches) * args.num_agents
+    )
     acting, learning = _activations_per_agent(args, observation_bytes)
     return MemoryNeeds(
         rollouts=agent_steps * (observation_bytes + _OTHER_BYTES_PER_AGENT_STEP),

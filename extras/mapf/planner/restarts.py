@@ -6,10 +6,8 @@ One search goes on to its end, so the whole stays complete. It takes turns with 
 
 import numpy as np
 
-from envs.mapf.lacam import Lacam
-from envs.mapf.pibt import Floor
-
-__all__ = ["RestartingLacam"]
+from extras.mapf.planner.lacam import Lacam
+from extras.mapf.planner.pibt import Floor
 
 
 class RestartingLacam:

@@ -6,16 +6,15 @@ import numpy as np
 
 from common.errors import UserError, require
 from envs.mapf import baselines
-from envs.mapf.maps import MAX_SIDE, Instance, check_size, components
-from envs.mapf.worlds import Rules, Worlds
-
-__all__ = ["Fleet"]
+from envs.mapf.instances import MAX_SIDE, Instance, check_size, components
+from envs.mapf.worlds import GridRules, Worlds
+from extras.mapf.shield import shield
 
 
 class Fleet:
     """Its moves pass the collision shield, and so never conflict if all are made. A refused call changes nothing."""
 
-    def __init__(self, policy: baselines.Policy, rules: Rules) -> None:
+    def __init__(self, policy: baselines.Policy, rules: GridRules) -> None:
         self._policy, self._rules = policy, rules
         self.reset(np.zeros((1, 2), bool), [(1, 0)])
         for x in (0, 1):  # so that the first real step does not wait for the compiler
@@ -53,7 +52,7 @@ class Fleet:
             worlds.follow(worlds.cells_at(cells), worlds.cells_at(targets), self._svo, self._rng)
         merit, svo = baselines.merits_of(self._policy, worlds, self._rng)
         self._svo: np.ndarray = svo
-        action = baselines.shield(worlds, merit)
+        action = shield(worlds, merit)
         return worlds.rows_and_cols(worlds.cells + worlds.offsets[action])[0, :, ::-1].astype(int)
 
 

@@ -9,32 +9,23 @@ from tqdm import tqdm
 
 from common.messages import progress_bar
 from envs.mapf import baselines
-from envs.mapf.maps import Instance
-from envs.mapf.worlds import Rules, Worlds
-
-__all__ = ["Attempt", "Frame", "Solver", "frames_of"]
+from envs.mapf.drawing import Scene
+from envs.mapf.instances import Instance
+from envs.mapf.worlds import GridRules, Worlds
+from extras.mapf.shield import shield
 
 _BATCH_AGENTS, _BATCH_TABLE = 2048, 2**25
 
 
-class Frame(NamedTuple):
-    """One world at one time."""
-
-    positions: np.ndarray  # [N, 2]
-    goals: np.ndarray  # [N, 2]
-    level: np.ndarray  # [N] the mean SVO level
-    partner: np.ndarray  # [N]
-
-
-def frames_of(instance: Instance, plan: np.ndarray) -> list[Frame]:
+def scenes_of(instance: Instance, plan: np.ndarray) -> list[Scene]:
     """For a plan that a search made, in which no agent has a level or a partner."""
     agents = np.arange(len(instance.goals))
-    return [Frame(positions, instance.goals, np.zeros(len(agents)), agents) for positions in plan]
+    return [Scene(positions, instance.goals, np.zeros(len(agents)), agents) for positions in plan]
 
 
 class Attempt(NamedTuple):
     plan: np.ndarray  # [T + 1, N, 2]
-    frames: list[Frame]  # of the first instance only
+    scenes: list[Scene]  # of the first instance only
     collisions: int  # moves that were tried and not made
     goals_reached: int  # if lifelong
     seconds: float  # this instance's share of the stepping
@@ -42,7 +33,7 @@ class Attempt(NamedTuple):
 
 class Solver(NamedTuple):
     policy: baselines.Policy
-    rules: Rules
+    rules: GridRules
     max_steps: int
     shield: bool = False
     lifelong: bool = False  # an agent that arrives gets a new goal, and the episode lasts max_steps
@@ -65,14 +56,14 @@ class Solver(NamedTuple):
 
     def _step(self, worlds: Worlds, rng: np.random.Generator) -> np.ndarray:
         merit, svo = baselines.merits_of(self.policy, worlds, rng)
-        action = baselines.shield(worlds, merit) if self.shield else merit.argmax(-1)
+        action = shield(worlds, merit) if self.shield else merit.argmax(-1)
         worlds.step(action, svo, rng)
         return action
 
     def _solve_batch(self, instances: Sequence[Instance], first: int, film: bool, bar: tqdm) -> Iterator[Attempt]:
         rng = np.random.default_rng([self.seed, 4, first])
         worlds = Worlds.of(instances, self.rules._replace(blocking=False), rng)
-        playing, frames = np.arange(len(instances)), list[Frame]()
+        playing, scenes = np.arange(len(instances)), list[Scene]()
         plans: list[list[np.ndarray]] = [[] for _ in instances]
         collisions, seconds, drawn = (
             np.zeros(len(instances), int),
@@ -91,7 +82,7 @@ class Solver(NamedTuple):
                 plans[index].append(cells)
             if film and playing[0] == 0:
                 goals = worlds.rows_and_cols(worlds.goals[0])
-                frames.append(Frame(positions[0], goals, worlds.mean_level[0], worlds.partner[0].copy()))
+                scenes.append(Scene(positions[0], goals, worlds.mean_level[0], worlds.partner[0].copy()))
             going = ~worlds.solved | self.lifelong
             bar.update(int((~going).sum()) * (self.max_steps - step))
             if step == self.max_steps or not going.any():
@@ -105,4 +96,4 @@ class Solver(NamedTuple):
             bar.update(len(playing))
         for index, plan in enumerate(plans):
             counts = int(collisions[index]), int(reached[index])
-            yield Attempt(np.stack(plan), [] if index else frames, *counts, float(seconds[index]))
+            yield Attempt(np.stack(plan), [] if index else scenes, *counts, float(seconds[index]))

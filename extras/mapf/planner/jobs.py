@@ -2,28 +2,29 @@
 
 import dataclasses
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import numpy as np
 
+from common.checkpoint import BUNDLED_POLICIES
 from common.errors import UserError, require
 from common.files import check_output_path, save_gif
-from common.flags import Needs, Range, Seed, check_fields, note_idle_flags
+from common.flags import Flags, Needs, Range, Seed, note_idle_flags
 from common.logs import mean_and_error
 from common.messages import progress_bar, say
-from envs.mapf import baselines, validator
+from envs.mapf import baselines
 from envs.mapf.drawing import draw_episode
 from envs.mapf.files import read_instances, read_map, read_scenario
-from envs.mapf.maps import MAX_AGENTS, Generator, Instance, check_size, place
-from envs.mapf.plans import MAX_PLAN_CELLS, CutOffPlan, PlanFormat, read_plan, write_plan
-from envs.mapf.search import Search
-from envs.mapf.solving import Attempt, Solver, frames_of
-from envs.mapf.worlds import Rules
-
-__all__ = ["EvalSettings", "run_evaluation"]
+from envs.mapf.instances import MAX_AGENTS, Instance, check_size
+from envs.mapf.maps import Generator, place
+from envs.mapf.worlds import GridRules
+from extras.mapf.planner import validator
+from extras.mapf.planner.plans import MAX_PLAN_CELLS, CutOffPlan, PlanFormat, read_plan, write_plan
+from extras.mapf.planner.search import Search
+from extras.mapf.planner.solving import Attempt, Solver, scenes_of
 
 _BASELINES = {"pibt": baselines.by_distance, "greedy": baselines.noisy_greedy, "random": baselines.random_moves}
 _MAX_SET_CELLS = 2**30
@@ -35,7 +36,7 @@ _UNSOLVED = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvalSettings:
+class EvalArgs(Flags):
     """The flags of `eval` that do not concern the network."""
 
     # How to play
@@ -84,7 +85,7 @@ class EvalSettings:
     """plan file, in either format, to check instead of solving; it must cover all of --scen, or its --num-agents"""
 
     def __post_init__(self) -> None:
-        check_fields(self)
+        super().__post_init__()
         sources = self.map, self.instances, self.maps or self.sides or self.density
         require(sum(map(bool, sources)) <= 1, "give only one of --map, --instances and the generator's flags")
         require(self.map or not self.scen, "--scen needs --map, the map that it is for")
@@ -102,6 +103,15 @@ class EvalSettings:
         return self.search or self.policy == "lacam"
 
     @property
+    def runs_network(self) -> bool:
+        return self.policy == "trained" and not self.validate
+
+    @property
+    def bundled_policy(self) -> Path:
+        """One is better at fixed goals, and the other in traffic that never comes to rest."""
+        return BUNDLED_POLICIES / ("mapf_swaps.safetensors" if self.lifelong else "mapf_knots.safetensors")
+
+    @property
     def flag_needs(self) -> list[Needs]:
         return [
             Needs("solving, which --validate does not", not self.validate, "policy shield search seed episodes"),
@@ -109,11 +119,13 @@ class EvalSettings:
             Needs("--no-search, since a search has its own shield", not self.searches, "shield"),
             Needs("--plan", self.plan, "plan_format"),
             Needs("another --policy than pibt, which is a shield", self.policy != "pibt", "shield"),
+            Needs("solving with --policy trained", self.runs_network, "sample device"),
+            Needs("--no-search", not self.searches, "sample"),
         ]
 
 
 def run_evaluation(
-    args: EvalSettings, generator: Generator, rules: Rules, trained: baselines.Policy | None
+    args: EvalArgs, generator: Generator, rules: GridRules, trained: baselines.Policy | None
 ) -> dict[str, Any]:
     if args.validate:
         return _validate(args)
@@ -157,44 +169,49 @@ def run_evaluation(
     return result
 
 
+def is_unsolved(result: Mapping[str, Any]) -> bool:
+    """Whether the user's own instance or plan failed, which gives exit status 3."""
+    return result.get("solved") is False
+
+
 def _search(
-    args: EvalSettings, search: Search, instances: list[Instance]
+    args: EvalArgs, search: Search, instances: list[Instance]
 ) -> Iterator[tuple[Attempt, str | None, dict[str, float]]]:
     search.warm_up()
     with progress_bar(total=len(instances), unit="instance", leave=False) as bar:
         for index, instance in enumerate(instances):
             found = search.solve(instance, np.random.default_rng([args.seed, 6, index]))
-            frames = frames_of(instance, found.plan) if args.video and index == 0 else []
+            scenes = scenes_of(instance, found.plan) if args.video and index == 0 else []
             timings = {"seconds": found.seconds, "seconds_to_first_plan": found.first_seconds}
-            yield Attempt(found.plan, frames, 0, 0, found.seconds), found.status, timings
+            yield Attempt(found.plan, scenes, 0, 0, found.seconds), found.status, timings
             bar.update()
 
 
-def _check_outputs(args: EvalSettings) -> None:
+def _check_outputs(args: EvalArgs) -> None:
     if args.video:
-        check_output_path(Path(args.video), "--video", ".gif", args=args)
+        check_output_path(args.video, "--video", ".gif", args=args)
     if args.plan:
-        check_output_path(Path(args.plan), "--plan", args=args)
+        check_output_path(args.plan, "--plan", args=args)
 
 
-def _write_outputs(args: EvalSettings, instance: Instance, attempt: Attempt) -> None:
+def _write_outputs(args: EvalArgs, instance: Instance, attempt: Attempt) -> None:
     if args.plan:
-        write_plan(Path(args.plan), attempt.plan, args.plan_format)
+        write_plan(args.plan, attempt.plan, args.plan_format)
     if args.video:
-        save_gif(Path(args.video), draw_episode(instance.walls, attempt.frames), frames_per_second=5)
+        save_gif(args.video, draw_episode(instance.walls, attempt.scenes), frames_per_second=5)
 
 
-def _instances(args: EvalSettings, generator: Generator) -> list[Instance]:
+def _instances(args: EvalArgs, generator: Generator) -> list[Instance]:
     if args.instances:
-        instances = read_instances(Path(args.instances), args.num_agents)
+        instances = read_instances(args.instances, args.num_agents)
         require((args.episodes or 0) <= len(instances), f"{args.instances} has only {len(instances)} instances")
         return instances[: args.episodes]
     rngs = (np.random.default_rng([args.seed, 3, episode]) for episode in range(args.episodes or 100))
     count = args.num_agents or generator.num_agents
     if args.map:
-        walls = read_map(Path(args.map))
+        walls = read_map(args.map)
         if args.scen:
-            return [read_scenario(Path(args.scen), walls, args.num_agents, Path(args.map).name)]
+            return [read_scenario(args.scen, walls, args.num_agents, args.map.name)]
         check_size(walls.shape, count)
         require(count <= (~walls).sum(), f"{args.map} has only {(~walls).sum()} free cells: lower --num-agents {count}")
         return [place(rng, walls, count) for rng in rngs]
@@ -236,7 +253,7 @@ def _summarise(rows: list[dict[str, Any]], score: str) -> dict[str, Any]:
     return {"score": means[score], "score_sem": errors[score], "episodes": len(rows), **means, "sem": errors}
 
 
-def _validate(args: EvalSettings) -> dict[str, Any]:
+def _validate(args: EvalArgs) -> dict[str, Any]:
     walls = read_map(Path(args.map or ""))
     instance = read_scenario(Path(args.scen or ""), walls, args.num_agents)
     try:
@@ -253,6 +270,6 @@ def _validate(args: EvalSettings) -> dict[str, Any]:
     return result | {"num_agents": plan.shape[1], "valid": True, "solved": bool(result["score"])}
 
 
-def _invalid(args: EvalSettings, fault: str) -> dict[str, Any]:
+def _invalid(args: EvalArgs, fault: str) -> dict[str, Any]:
     say(f"{args.validate} is invalid: {fault}")
     return {"score": 0.0, "score_sem": 0.0, "episodes": 1, "valid": False, "solved": False, "fault": fault}

@@ -4,8 +4,6 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.csgraph import dijkstra
 
-__all__ = ["arrival_times", "distances", "find_fault"]
-
 
 def find_fault(walls: np.ndarray, starts: np.ndarray, plan: np.ndarray) -> str | None:
     """The first broken rule, if any. Whether the goals are reached is for `arrival_times`."""

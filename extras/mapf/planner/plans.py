@@ -14,8 +14,6 @@ from common.errors import UserError, require
 from common.files import replacing
 from envs.mapf.files import numbered_lines
 
-__all__ = ["MAX_PLAN_CELLS", "CutOffPlan", "PlanFormat", "read_plan", "write_plan"]
-
 PlanFormat = Literal["by-step", "by-agent"]
 MAX_PLAN_CELLS = 20_000_000  # steps times agents
 

@@ -9,11 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from envs.compiled import helper, inline, kernel
-from envs.mapf.pibt import Floor
 from envs.mapf.routes import opposite
 from envs.mapf.worlds import NUM_ACTIONS
-
-__all__ = ["Refinement", "arrivals_in"]
+from extras.mapf.planner.pibt import Floor
 
 _MAX_CELLS = 2**30  # steps times cells, each of which takes six bits
 _MOST_AGENTS = 8  # in a neighbourhood

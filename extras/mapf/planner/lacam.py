@@ -10,10 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from envs.compiled import helper, inline, kernel
-from envs.mapf.pibt import UNRANKED, Crowd, Floor, claim, complete_step
 from envs.mapf.worlds import NUM_ACTIONS
-
-__all__ = ["Lacam", "Ranker"]
+from extras.mapf.planner.pibt import UNRANKED, Crowd, Floor, claim, complete_step
 
 Ranker = Callable[[np.ndarray], np.ndarray]
 """From a configuration [N] to each agent's actions [N, 5], the best first, or a row of `UNRANKED`."""

@@ -1,7 +1,7 @@
 """One step of all agents by PIBT (Okumura et al. 2022), around moves that a search has already fixed.
 
 An agent without a ranking of its own tries closer cells first, and among equals the one that hinders its neighbours
-least (Okumura and Nagai 2025, arXiv:2505.12623). It also follows the swap rule of swaps.py.
+least (Okumura and Nagai 2025, arXiv:2505.12623). It also follows the swap rule of envs/mapf/swaps.py.
 """
 
 from typing import NamedTuple
@@ -11,8 +11,6 @@ import numpy as np
 from envs.compiled import helper, inline
 from envs.mapf.swaps import Floor, swap_partner
 from envs.mapf.worlds import NUM_ACTIONS, Worlds
-
-__all__ = ["UNRANKED", "Crowd", "Floor", "claim", "complete_step", "floor_of"]
 
 UNRANKED = -1  # in place of an agent's ranking
 

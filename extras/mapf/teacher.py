@@ -6,12 +6,10 @@ Its effort is counted in iterations, not in seconds, so that a run repeats exact
 import numpy as np
 
 from envs.mapf.episodes import Episodes
-from envs.mapf.lacam import Lacam
-from envs.mapf.pibt import floor_of
-from envs.mapf.refinement import Refinement
 from envs.mapf.worlds import Worlds
-
-__all__ = ["Teacher"]
+from extras.mapf.planner.lacam import Lacam
+from extras.mapf.planner.pibt import floor_of
+from extras.mapf.planner.refinement import Refinement
 
 _SEARCH_ITERATIONS = 1000
 _REFINEMENTS_PER_AGENT = 12
@@ -33,7 +31,7 @@ class Teacher:
         self._has_begun = False
 
     def steer(self, action: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        """Call before each step. Returns the world's actions [B, N] with its own put in, and which those are."""
+        """Call before each step. Returns the world's actions [B, N] with the plans' put in, and which those are."""
         worlds = self._env.worlds
         may_begin = (worlds.time == 0) | (not self._has_begun)
         is_stuck = (worlds.stalled.max(-1) >= self._patience) & (self._patience > 0)

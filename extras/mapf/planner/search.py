@@ -8,14 +8,12 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from envs.mapf.baselines import Policy, merits_of
-from envs.mapf.lacam import Lacam, Ranker
-from envs.mapf.maps import Instance
-from envs.mapf.pibt import UNRANKED, Floor, floor_of
-from envs.mapf.refinement import Refinement, arrivals_in
-from envs.mapf.restarts import RestartingLacam
-from envs.mapf.worlds import NUM_ACTIONS, Rules, Worlds
-
-__all__ = ["Search", "SearchResult", "Status"]
+from envs.mapf.instances import Instance
+from envs.mapf.worlds import NUM_ACTIONS, GridRules, Worlds
+from extras.mapf.planner.lacam import Lacam, Ranker
+from extras.mapf.planner.pibt import UNRANKED, Floor, floor_of
+from extras.mapf.planner.refinement import Refinement, arrivals_in
+from extras.mapf.planner.restarts import RestartingLacam
 
 Status = Literal["solved", "unsolvable", "timeout"]
 
@@ -36,7 +34,7 @@ class SearchResult(NamedTuple):
 
 class Search(NamedTuple):
     policy: Policy | None  # None searches by distance alone
-    rules: Rules
+    rules: GridRules
     time_limit: float
     max_steps: int
 
