@@ -9,8 +9,6 @@ import numpy as np
 from common.errors import require
 from envs.pixels.interface import Game
 
-__all__ = ["BASELINES", "make_baseline"]
-
 if TYPE_CHECKING:
     from envs.pixels.car import Car
     from envs.pixels.gym_game import GymGame
@@ -35,6 +33,15 @@ def make_baseline(name: str, game: Game, rng: np.random.Generator) -> Callable[[
     else:
         actions = _blind_sweep(game) if game.env_id == "doom" else _centre_line(cast("Car", game))
     return lambda: np.array(next(actions), np.float32)
+
+
+def play_baseline(name: str, game: Game, rng: np.random.Generator) -> Iterator[float]:
+    """The rewards of the episode that the game has just begun."""
+    act, ended = make_baseline(name, game, rng), False
+    while not ended:
+        _, reward, terminated, truncated = game.step(act())
+        ended = terminated or truncated
+        yield reward
 
 
 def _uniform(game: Game, rng: np.random.Generator) -> Iterator[list[float]]:

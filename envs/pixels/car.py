@@ -14,8 +14,6 @@ from envs.pixels.interface import FRAME_SHAPE, PICTURE_SHAPE, Game
 from envs.pixels.stock_car import StockCar, start_tile
 from envs.pixels.tracks import Track, make_track
 
-__all__ = ["Car", "FastCar", "Pose", "ReferenceCar"]
-
 _FRAME_COST, _LAP_REWARD, _FALL_REWARD = 0.1, 1000.0, -100.0
 
 

@@ -13,8 +13,6 @@ from envs.pixels.chassis import rotated
 from envs.pixels.driving import FIELD
 from envs.pixels.touching import WHEEL_OUTLINE
 
-__all__ = ["Canvas"]
-
 _DIMMING = 2  # pygame's smooth scaling rounds down, once along each axis
 _LAWN = FIELD / 20  # the side of a light square of grass
 _QUAD_REACH = 20.0  # no quad has a corner this far from its first

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from common.checkpoint import Checkpoint
 from common.errors import require
 from envs.gym.naming import EnvName
 from envs.gym.spaces import Spaces
@@ -14,14 +13,11 @@ from envs.gym.trained_policy import Inputs
 from envs.pixels.frames import game_spaces, to_frame
 from envs.pixels.games import check_installed, make_game
 from envs.pixels.gym_game import GymSpec
-from envs.pixels.interface import ACTION_SIZE, FRAME_SHAPE, FRAMES_PER_SECOND, MAX_STEPS, Game
-from envs.pixels.players import SCRIPTED
+from envs.pixels.interface import ACTION_SIZE, FRAME_SHAPE, FRAMES_PER_SECOND, MAX_STEPS, SCRIPTED, Game
 from envs.pixels.spec import GameSpec
 
-if TYPE_CHECKING:  # --help imports this file, and must not wait for torch
+if TYPE_CHECKING:  # the games run without torch
     from torch import Tensor
-
-__all__ = ["find_game", "game_saved_in", "require_same_spaces", "workers_for"]
 
 
 class _BuiltIn(GameSpec):
@@ -88,12 +84,6 @@ def find_game(env_id: str, env_kwargs: str | None = None, render_frames: bool = 
     return _BUILT_IN[env_id](env_id)
 
 
-def game_saved_in(checkpoint: Checkpoint, game: GameSpec) -> GameSpec:
-    """The game with the spaces that it had in training, so that its policy loads where it is not installed."""
-    spaces = Spaces.saved_in(checkpoint)
-    return game.with_spaces(spaces) if spaces and isinstance(game, GymSpec) else game
-
-
 def require_same_spaces(game: GameSpec, trained: GameSpec) -> None:
     """Frames of any size will do."""
     fits = (game.num_values, game.action_size) == (trained.num_values, trained.action_size)
@@ -104,6 +94,6 @@ def workers_for(game: GameSpec, wanted: int | None) -> int | None:
     """One, for a game that only this process knows."""
     if game.runs_anywhere:
         return wanted
-    cure = "write --env-id module:Id-v0, or give --num-workers 1"
-    require(wanted in (None, 1), f"other ranks cannot make {game.env_id}, which this program registered: {cure}")
+    advice = "write --env-id module:Id-v0, or give --num-workers 1"
+    require(wanted in (None, 1), f"other ranks cannot make {game.env_id}, which this program registered: {advice}")
     return 1

@@ -12,8 +12,6 @@ import numpy as np
 from envs.compiled import inline, kernel
 from envs.pixels.stock_car import StockCar
 
-__all__ = ["HULL", "WHEEL", "move", "new_car", "rotated"]
-
 _BODY = [(name, "f4") for name in ("x", "y", "angle", "sin", "cos", "vx", "vy", "spin", "inv_mass", "inv_inertia")]
 HULL = np.dtype([
     *_BODY,  # x and y are the centre of mass

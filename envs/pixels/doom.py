@@ -11,8 +11,6 @@ from envs.pixels.doom_engine import running
 from envs.pixels.frames import to_frame
 from envs.pixels.interface import Game
 
-__all__ = ["Doom"]
-
 _THRESHOLD = 0.3333
 
 

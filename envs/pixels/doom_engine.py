@@ -11,8 +11,6 @@ from typing import Any
 
 from common.machine import cache_dir, is_writable
 
-__all__ = ["running"]
-
 # The engine writes into its working directory. Its own session spares it the terminal's Ctrl-C, so that training can
 # stop in good order.
 _LAUNCHER = """#!/bin/sh

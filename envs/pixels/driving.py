@@ -11,8 +11,6 @@ from envs.compiled import kernel
 from envs.pixels.chassis import move
 from envs.pixels.touching import touches
 
-__all__ = ["FIELD", "FRAME_SECONDS", "drive"]
-
 FRAME_SECONDS = 0.02
 FIELD = 2000 / 6  # half the side of the world
 

@@ -12,8 +12,6 @@ from envs.gym.spaces import Spaces, any_array
 from envs.pixels.interface import FRAME_SHAPE
 from envs.pixels.shrinking import Shrinker
 
-__all__ = ["game_spaces", "to_frame"]
-
 _SCREEN_SHAPE = {"carracing": (96, 96, 3), "doom": (120, 160, 3)}
 _ACTION_BOUNDS = {"carracing": ([-1, 0, 0], [1, 1, 1]), "doom": ([-1], [1])}
 _DOOM_VIEW_SHAPE = (100, 160)  # the rest is the status bar

@@ -11,8 +11,6 @@ from envs.pixels.catalog import find_game
 from envs.pixels.interface import Game
 from envs.pixels.spec import GameSpec
 
-__all__ = ["closing_games", "reset_games"]
-
 _open_games = defaultdict[tuple[GameSpec, int, bool], list[Game]](list)
 
 

@@ -3,18 +3,7 @@
 from importlib.util import find_spec
 
 from common.errors import require
-from envs.pixels.interface import ACTION_SIZE, FRAME_SHAPE, FRAMES_PER_SECOND, MAX_STEPS, PICTURE_SHAPE, Game
-
-__all__ = [
-    "ACTION_SIZE",
-    "FRAMES_PER_SECOND",
-    "FRAME_SHAPE",
-    "MAX_STEPS",
-    "PICTURE_SHAPE",
-    "Game",
-    "check_installed",
-    "make_game",
-]
+from envs.pixels.interface import Game
 
 _PACKAGES = {  # module: the distribution that holds it
     "carracing": {"numba": "numba", "gymnasium": "gymnasium", "Box2D": "Box2D", "pygame": "pygame-ce"},

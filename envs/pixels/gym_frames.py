@@ -10,8 +10,6 @@ from PIL import Image
 
 from envs.pixels.interface import FRAME_SHAPE
 
-__all__ = ["resized", "to_rgb", "value_range"]
-
 
 def value_range(space: spaces.Box) -> list[float]:
     """The values that stand for black and white: the space's bounds, or else 0 and 1."""

@@ -15,14 +15,11 @@ from envs.gym.probe import examine, time_limit
 from envs.gym.spaces import Spaces, any_array
 from envs.gym.trained_policy import Inputs
 from envs.pixels.gym_frames import resized, to_rgb, value_range
-from envs.pixels.interface import PICTURE_SHAPE, Game
-from envs.pixels.players import SCRIPTED
+from envs.pixels.interface import PICTURE_SHAPE, SCRIPTED, Game
 from envs.pixels.spec import GameSpec
 
-if TYPE_CHECKING:  # --help imports this file, and must not wait for torch
+if TYPE_CHECKING:  # the games run without torch
     from torch import Tensor
-
-__all__ = ["GymGame", "GymSpec"]
 
 _DEFAULT_STEPS = 1000  # for an environment without a time limit
 _MAX_SIDE = 4096  # of a picture
@@ -43,12 +40,6 @@ class GymSpec(GameSpec):
         self.render_frames = render_frames
         self._name = name
         self._others = others
-
-    def with_spaces(self, spaces: Spaces) -> "GymSpec":
-        """For acting where the environment is not installed."""
-        known = GymSpec(self._name, self.render_frames)
-        known.spaces = spaces
-        return known
 
     def make_env(self, render: bool = False) -> Any:
         """Rendering is on only if it is asked for, since it can slow a game that is never drawn."""
@@ -182,6 +173,17 @@ def _rendered(env: Any) -> np.ndarray:  # uint8 [height, width], or with 1, 3 or
     wanted = "bytes [height, width, 3], with sides of at least 5"
     require(fits, f"render gives {frame.dtype} of the shape {frame.shape}: return {wanted}")
     return frame.astype(np.uint8, copy=False)
+
+
+class SavedSpec(GymSpec):
+    """A game of which only the name and the spaces are known: enough to act in it, and never to make it."""
+
+    def __init__(self, env_id: str, spaces: Spaces, render_frames: bool) -> None:
+        super().__init__(EnvName(env_id), render_frames)
+        self.spaces = spaces
+
+    def make_env(self, render: bool = False) -> Any:
+        raise RuntimeError(f"{self.env_id} is known only from a checkpoint, and so is never made")
 
 
 class GymGame(Game):

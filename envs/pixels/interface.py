@@ -9,11 +9,10 @@ from numpy.typing import ArrayLike
 
 from common.errors import UserError, require
 
-__all__ = ["ACTION_SIZE", "FRAMES_PER_SECOND", "FRAME_SHAPE", "MAX_STEPS", "PICTURE_SHAPE", "Game"]
-
 ACTION_SIZE = {"carracing": 3, "doom": 1}
 MAX_STEPS = {"carracing": 1000, "doom": 2100}  # the game's own frames, however often an action is repeated
 FRAMES_PER_SECOND = {"carracing": 50, "doom": 35}
+SCRIPTED = {"carracing": "centre-line", "doom": "blind-sweep"}  # the name of each one's scripted baseline
 FRAME_SHAPE = (64, 64, 3)
 PICTURE_SHAPE = (240, 320, 3)
 

@@ -4,8 +4,6 @@ import numpy as np
 
 from envs.compiled import kernel
 
-__all__ = ["Shrinker"]
-
 _TAPS = 5  # enough to shrink 2.5 times
 
 

@@ -10,10 +10,8 @@ from envs.gym.spaces import Spaces
 from envs.gym.trained_policy import Inputs
 from envs.pixels.interface import Game
 
-if TYPE_CHECKING:  # --help imports this file, and must not wait for torch
+if TYPE_CHECKING:  # the games run without torch
     from torch import Tensor
-
-__all__ = ["GameSpec"]
 
 
 class GameSpec(ABC):

@@ -5,8 +5,6 @@ from typing import Any
 
 import numpy as np
 
-__all__ = ["StockCar", "start_tile"]
-
 with warnings.catch_warnings():
     warnings.simplefilter("ignore", DeprecationWarning)  # Box2D warns while loading, and crashes if that raises
     from gymnasium.envs.box2d.car_racing import CarRacing

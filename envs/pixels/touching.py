@@ -11,8 +11,6 @@ import numpy as np
 from envs.compiled import inline, kernel
 from envs.pixels.chassis import rotated
 
-__all__ = ["WHEEL_OUTLINE", "touches"]
-
 WHEEL_OUTLINE = np.array([(0.28, -0.54), (0.28, 0.54), (-0.28, 0.54), (-0.28, -0.54)], np.float32)
 
 _ONE, _EPSILON = np.float32(1), np.finfo(np.float32).eps

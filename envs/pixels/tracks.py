@@ -7,8 +7,6 @@ import numpy as np
 
 from envs.pixels.stock_car import StockCar
 
-__all__ = ["Track", "make_track"]
-
 
 class Track(NamedTuple):
     """Shared between episodes, so never written to."""

@@ -4,19 +4,18 @@ A finished part has a row in `agent.digests`: a digest of itself and of the part
 """
 
 import hashlib
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from common.checkpoint import Tensors, named
+from common.checkpoint import Checkpoint, Tensors, named
 from common.errors import require
 from common.run import starting_weights
-from common.torch_tools import restore
-
-__all__ = ["PARTS", "digest_of", "load_part", "load_pretrained_parts", "mark_finished"]
+from common.torch_tools import restore, seeded
+from envs.gym.spaces import Spaces
+from envs.pixels.gym_game import SavedSpec
 
 PARTS = ("vision", "memory", "controller")
 _SHAPED_BY = {
@@ -29,10 +28,12 @@ _SHAPED_BY = {
 def compute_digest(agent: Any, part: str) -> Tensor:
     args = agent.args
     timing = True if part == "vision" else (args.action_repeat, args.buttons)  # V does not depend on these
-    digest = hashlib.sha256(f"{args.env_id} {timing}".encode())
+    digest = hashlib.sha256(f"{agent.game.env_id} {timing}".encode())
     for name in PARTS[: PARTS.index(part) + 1]:
         for tensor in agent.get_submodule(name).state_dict().values():
             digest.update(tensor.cpu().numpy().tobytes())
+    if part == "controller" and not args.components:
+        digest.update(bytes(4 * args.input_size))  # in place of the centre of its inputs
     return torch.tensor(list(digest.digest()), dtype=torch.uint8)
 
 
@@ -49,12 +50,12 @@ def load_part(agent: Any, part: str, tensors: Tensors, source: object) -> None:
     """Take one finished part from another agent's `tensors`. Its earlier parts must be the ones that `agent` holds."""
     module = agent.get_submodule(part)
     weights = {f"{part}/{name}": array for name, array in named(tensors, f"{part}.").items()}
-    cure = f"the {part} in {source} has other sizes: give the {_SHAPED_BY[part]} of the run that made it"
-    restore(weights, cure, **{part: module})
+    advice = f"the {part} in {source} has other sizes: give the {_SHAPED_BY[part]} of the run that made it"
+    restore(weights, advice, **{part: module})
     has_nan = any(np.isnan(array).any() for array in weights.values())
     require(not has_nan, f"the {part} in {source} has weights that are NaN: use another checkpoint")
     index = PARTS.index(part)
-    saved_digest = tensors["seals"][index]
+    saved_digest = tensors["digests"][index]
     require(saved_digest.any(), f"the {part} in {source} is unfinished: continue its run with --resume")
     mark_finished(agent, part)
     require(
@@ -63,8 +64,22 @@ def load_part(agent: Any, part: str, tensors: Tensors, source: object) -> None:
     )
 
 
-def load_pretrained_parts(agent: Any, vision: Path | None, memory: Path | None, model: Path | None = None) -> None:
+def load_pretrained_parts(agent: Any) -> None:
     """Apply --load-vision, --load-memory and --load-model, unless the run resumes from a checkpoint of its own."""
-    for part, source in zip(PARTS, (vision or memory or model, memory or model, model), strict=True):
-        if tensors := starting_weights(agent.args, source):
+    args = agent.args
+    memory = args.load_memory or args.load_model
+    for part, source in zip(PARTS, (args.load_vision or memory, memory, args.load_model), strict=True):
+        if tensors := starting_weights(args, source):
             load_part(agent, part, named(tensors, "params/"), source)
+
+
+def restore_agent(agent_type: Any, args_type: Any, checkpoint: Checkpoint, source: object, env_id: str = "") -> Any:
+    """A checkpoint's best agent. With saved spaces it makes no game, and `env_id` may replace the settings' name."""
+    args = args_type.from_settings(checkpoint.settings)
+    spaces = Spaces.saved_in(checkpoint)
+    game = SavedSpec(env_id or args.env_id, spaces, args.render_frames) if spaces else args.game
+    with seeded(0):  # which leaves the caller's generator alone
+        agent = agent_type(args, game)
+    for part in PARTS:
+        load_part(agent, part, named(checkpoint.tensors, "params/"), source)
+    return agent

@@ -5,8 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-__all__ = ["LSTM"]
-
 
 class LSTM(nn.LSTM):
     """`nn.LSTM`, with all its options. In `eval` mode, one step of a plain layer skips the set-up for a sequence."""

@@ -5,8 +5,6 @@ from typing import Any
 
 from common import machine
 
-__all__ = ["require_memory"]
-
 FRAME_BYTES = 64 * 64 * 3
 
 

@@ -1,15 +1,17 @@
 """Recorded episodes on disk, one file each, so that a data set is never in memory as a whole."""
 
 import shutil
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
+
 from common.checkpoint import Checkpoint, Tensors, load_checkpoint, save_checkpoint
 from common.errors import UserError, flag, require
-
-__all__ = ["EpisodeStore", "Kind"]
+from common.run_folder import fixed_settings
 
 Kind = Literal["frames", "latents"]
 _METHOD = "world_models_episode"
@@ -46,20 +48,20 @@ class EpisodeStore:
 
     def read(self, kind: Kind, number: int, source: str) -> Tensors:
         path = self.path(kind, number)
-        cure = "delete it and add --resume, which makes it again"
+        advice = "delete it and add --resume, which makes it again"
         require(path.exists(), f"{path} is missing: give --run-dir a folder that all ranks share")
         try:
             episode = load_checkpoint(path, _METHOD)
         except UserError:
-            raise UserError(f"the episode file {path} is damaged or of a newer format: {cure}") from None
+            raise UserError(f"the episode file {path} is damaged or of a newer format: {advice}") from None
         origin = episode.settings
         foreign = f"the episode file {path} belongs to another run"
-        cure += f". All of {self.folder} may be deleted"
-        require(origin["source"] == source, f"{foreign}: {cure}")
+        advice += f". All of {self.folder} may be deleted"
+        require(origin["source"] == source, f"{foreign}: {advice}")
         for name, value in origin.get("run", {}).items():
             if self.settings.get(name, value) != value:
-                raise UserError(f"{foreign}, with {flag(name)} {value}: {cure}")
-        require(origin.get("number", number) == number, f"the episode file {path} holds another episode: {cure}")
+                raise UserError(f"{foreign}, with {flag(name)} {value}: {advice}")
+        require(origin.get("number", number) == number, f"the episode file {path} holds another episode: {advice}")
         return episode.tensors
 
     def require_room(self, episodes: int, steps_each: int, bytes_per_step: int) -> None:
@@ -71,3 +73,36 @@ class EpisodeStore:
             f"the {episodes:,} episodes still to be collected need about {needed / 2**30:,.1f} GiB, and {present} has "
             f"{free / 2**30:,.1f} GiB free: lower --collect-episodes or --collect-steps, or move --run-dir",
         )
+
+
+class EpisodeFiles:
+    """The files of the run with these `args`. Latents also name the VAE that encoded them, by its digest."""
+
+    def __init__(self, folder: Path | str, args: Any) -> None:
+        self.store = EpisodeStore(Path(folder), fixed_settings(args))
+        self.source = f"{args.env_id} {args.seed} {args.action_repeat} {args.collect_policy}"
+
+    def write_rollout(self, numbers: np.ndarray, first_frames: np.ndarray, transitions: Iterable[Any]) -> np.ndarray:
+        """A file for each episode of the script's `rollout`. Gives their returns."""
+        episodes = [defaultdict(list, frames=[frame]) for frame in first_frames]
+        for transition in transitions:
+            for row, index in enumerate(transition.live):
+                episode = episodes[index]
+                episode["frames"].append(transition.next_frames[row])
+                episode["action"].append(transition.action[row])
+                episode["reward"].append(transition.reward[row])
+                episode["terminated"].append(transition.terminated[row])
+
+        for number, episode in zip(numbers, episodes, strict=True):
+            arrays = {name: np.array(values) for name, values in episode.items()}
+            self.store.write("frames", number, self.source, arrays)
+        return np.array([sum(episode["reward"]) for episode in episodes], float)
+
+    def read_frames(self, number: int) -> Tensors:
+        return self.store.read("frames", number, self.source)
+
+    def write_latents(self, number: int, vae_digest: str, episode: Tensors) -> None:
+        self.store.write("latents", number, f"{self.source} {vae_digest}", episode)
+
+    def read_latents(self, number: int, vae_digest: str) -> Tensors:
+        return self.store.read("latents", number, f"{self.source} {vae_digest}")
