@@ -1,22 +1,20 @@
 """Online 3D bin packing on packing configuration trees (Zhao, Yu and Xu 2022), trained with ACKTR (Wu et al. 2017).
 
-    python pct_acktr.py --preset cpu                                      train on a laptop
-    python pct_acktr.py eval --compare                                    rank the bundled policy and the heuristics
-    python pct_acktr.py eval --items boxes.csv --bin 120 80 150 --plan plan.csv --video plan.gif
+    python pct_acktr.py --preset cpu                                              train on a laptop
+    python pct_acktr.py eval --compare                                            rank the policy and the heuristics
+    python pct_acktr.py eval --items boxes.csv --bin 120 80 150 --plan plan.csv   pack your own boxes
 
 A state is a tree. Its internal nodes are the placed boxes, and its leaves the places where the current box could go.
-An attention network reads all nodes and points at a leaf. docs/pct.md lists the differences from the original.
-
-One iteration (`train_iteration`) is a row of the log, and makes --log-every updates. One update (`train_step`):
-
-    collect_rollout     T steps in B bins: `Network` scores the leaves, `sample_leaf` picks one; then `n_step_returns`
-    KFAC.measure        every few updates: the Kronecker factors A and G, from the gradients of `fisher_loss`
-    a2c_loss            the actor's and the critic's loss, whose gradient is then clipped
-    KFAC.step           the natural gradient, scaled to the trust region; every few updates it decomposes A and G
+An attention network reads all nodes and points at a leaf. `train_step` is one update of ACKTR.
+docs/pct.md lists the differences from the original. What we add to the paper is in extras/pct/.
 
 Shapes: T steps of a rollout, B states (one for each bin), R nodes of all B trees together, L most nodes in a tree,
 C most leaves in a tree, D embedding width.
 """
+
+from common import cli
+
+cli.prepare(__name__, extra="pct")  # before the heavy imports: names missing packages, and limits threads
 
 import math
 from collections.abc import Iterator, Sequence
@@ -24,11 +22,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple
-
-from common.cli import answer_help_early, run_command
-
-answer_help_early(globals(), extra="pct")  # so that --help does not wait for the imports below
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -36,30 +30,23 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from common import machine
-from common.checkpoint import BUNDLED_POLICIES, Tensors, load_checkpoint, named
+from common.checkpoint import Tensors, named
 from common.errors import require
-from common.flags import Count, Device, Inherited, Needs, Range, RunArgs
+from common.flags import Count, Device, Fraction, NetworkFlags, NonNegative, Positive, Size, Steps, TaskFlags, Whole
 from common.messages import say
-from common.run import open_run, starting_weights
-from common.torch_tools import free_memory, pick_device, seeded, snapshot, to_floats, upload
-from common.torch_tools import restore as restore_snapshot
-from envs.packing.episodes import Chooser, Decision, PackingVectorEnv, episode_metrics, leaf_chooser
-from envs.packing.eval_flags import bundled_policy_name, with_eval_flags
-from envs.packing.jobs import EvalSettings, evaluate_policy, mean_utilisation
-from envs.packing.simulator import Nodes, Rules
-from envs.packing.station import Station
-from envs.packing.streams import setting_turns
-from envs.packing.tasks import Domain, Task, check_scheme
-from extras.pct.memory_estimate import require_memory
-
-__all__ = ["Args", "EvalArgs", "Packer", "evaluate", "main", "train"]
+from common.run import Run, starting_weights
+from common.torch_tools import pick_device, restore, seeded, snapshot, to_floats, upload
+from envs.packing.episodes import Chooser, Decision, PackingVectorEnv, Step, leaf_chooser
+from envs.packing.simulator import Nodes
+from extras import pct as extras
 
 PRESETS: dict[str, dict[str, Any]] = {
-    "paper": dict(checkpoint_every=None),
+    "paper": {},
     "cpu": dict(
-        hints=True, outlook=True, width=32, hidden_size=64,
-        total_timesteps=3_000_000, num_steps=16, log_every=3, final_step_scale=0.0,
-        kl_clip=0.01, momentum=0.5, statistics_decay=0.95,
+        hints=True, outlook=True,  # further features of the nodes, from extras.Args
+        width=32, hidden_size=64,
+        total_timesteps=3_000_000, num_steps=16, log_every=3, checkpoint_every=20,
+        kl_clip=0.01, momentum=0.5, statistics_decay=0.95, final_step_scale=0.0,
     ),
     "smoke": dict(
         leaf_holder=20, hints=True, width=16, hidden_size=16,
@@ -69,19 +56,15 @@ PRESETS: dict[str, dict[str, Any]] = {
     ),
 }  # fmt: skip
 
-Scheme = Literal["ems", "ev", "cp", "ep", "fc"]
-Stability = Literal["none", "conserving", "original", "support"]
-
 
 @dataclass(frozen=True, kw_only=True)
-class Args(RunArgs):
-    """Train a packing policy. `eval` scores one, or packs your own boxes."""
+class TaskArgs(TaskFlags):
+    """The bin and the boxes."""
 
-    # The bin and the boxes
     setting: Literal[1, 2, 3] = 2
     """the paper's setting. 1: upright boxes that must be stable; 2: any orientation, no stability check;
     3: as setting 1, but each box has its own density"""
-    domain: Domain = "discrete"
+    domain: Literal["discrete", "continuous", "cargo"] = "discrete"
     """kind of boxes. discrete: integer sides; continuous: sides in thousandths; cargo: generated, with its own bins"""
     bin: tuple[float, float, float] | None = None
     """length, width and height of the bin; by default 10 10 10, or 1 1 1 in the continuous domain"""
@@ -89,104 +72,82 @@ class Args(RunArgs):
     """shortest side that a box may have; by default a tenth of the bin's shortest side"""
     max_side: float | None = None
     """longest side that a box may have; by default half of the bin's shortest side"""
-    items: Path | None = None
-    """sample the boxes from this CSV, BED-BPP or OR-Library file"""
     sequences: Path | None = None
     """sample whole episodes from this .npz data set"""
-    stability: Stability | None = None
-    """stability rule, by default conserving (none in setting 2). original is the paper's centre-of-mass test,
-    conserving is that test with the loads passed down summing to the weight above them,
-    and support asks only for --min-support"""
-    min_support: Annotated[float, Range(0, 1)] = 0.75
-    """share of a box's base that must be supported under --stability support"""
+
+
+@dataclass(frozen=True, kw_only=True)
+class NetworkArgs(NetworkFlags):
+    """The flags that --load-model takes from its checkpoint."""
+
+    width: Size = 64
+    """size of a node's embedding"""
+    hidden_size: Size = 128
+    """hidden size of an attention block's feed-forward network"""
+    num_blocks: Size = 1
+    """number of attention blocks"""
+
+
+@cli.with_presets("pct", PRESETS, may_change=["total_timesteps", "num_threads"])
+@dataclass(frozen=True, kw_only=True)
+class Args(extras.Args, NetworkArgs, TaskArgs):
+    """Train a packing policy. `eval` scores one, or packs your own boxes."""
 
     # The tree
-    scheme: Scheme = "ems"
+    scheme: Literal["ems", "ev", "cp", "ep", "fc"] = "ems"
     """leaf expansion scheme: empty maximal spaces, event points, corner points, extreme points or full coordinates"""
-    leaf_holder: Annotated[int, Range(1, 4096)] = 50
+    leaf_holder: Count = 50
     """largest number of leaves (candidate placements) in a tree"""
     shuffle: bool = True
     """leaf interception: if there are more leaves than --leaf-holder, keep a random subset rather than the first"""
-    internal_holder: Annotated[int, Range(0, 4096)] = 80
+    internal_holder: Whole = 80
     """largest number of internal nodes (the newest placed boxes) in a tree; the bin itself holds any number"""
-    hints: bool = False
-    """add features that the paper lacks: how snugly each leaf fits, and how full the bin is"""
-    outlook: bool = False
-    """add further features that the paper lacks: how well the bin would take later boxes after each leaf"""
-
-    # The network
-    width: Annotated[int, Range(1, 4096)] = 64
-    """size of a node's embedding"""
-    hidden_size: Annotated[int, Range(1, 4096)] = 128
-    """hidden size of an attention block's feed-forward network"""
-    num_blocks: Annotated[int, Range(1, 64)] = 1
-    """number of attention blocks"""
-    load_model: Path | None = None
-    """start from the weights of this checkpoint or run folder, which also sets the network's flags"""
 
     # The training loop
-    total_timesteps: Count = 100_000_000
+    total_timesteps: Steps = 100_000_000
     """budget in environment steps (placed boxes), rounded down to whole iterations"""
-    num_envs: Annotated[int, Range(1, 2**16)] = 64
+    num_envs: Count = 64
     """number of bins packed in parallel"""
-    num_steps: Annotated[int, Range(1, 2**16)] = 5
+    num_steps: Count = 5
     """steps in each bin per update, which is the n of the n-step returns"""
-    log_every: Annotated[int, Range(1, 2**16)] = 10
+    log_every: Count = 10
     """updates per iteration; each iteration writes one row of the log"""
-    checkpoint_every: Annotated[int | None, Range(1)] = 20
-    """iterations between checkpoints, or None to pace them by the clock; one is also written whenever the run stops"""
-    eval_every: Annotated[int, Range(0)] = 100
-    """iterations between greedy evaluations on fixed sequences, held out unless from --sequences; 0 for none"""
-    eval_episodes: Annotated[int, Range(1, 2**16)] = 100
-    """number of sequences in each greedy evaluation"""
-    num_threads: Annotated[int | None, Range(1, 4096)] = None
+    num_threads: Count | None = None
     """CPU threads for the network; by default OMP_NUM_THREADS or one per core, up to 4"""
 
     # The loss
-    gamma: Annotated[float, Range(0, 1)] = 1.0
+    gamma: Fraction = 1.0
     """discount factor per step"""
-    actor_coef: Annotated[float, Range(0, 1e6)] = 1.0
+    actor_coef: NonNegative = 1.0
     """weight of the policy loss"""
-    critic_coef: Annotated[float, Range(0, 1e6)] = 1.0
+    critic_coef: NonNegative = 1.0
     """weight of the value loss"""
-    ent_coef: Annotated[float, Range(0, 1e6)] = 0.0
+    ent_coef: NonNegative = 0.0
     """weight of the entropy bonus"""
 
     # The optimiser
     optimizer: Literal["acktr", "a2c"] = "acktr"
     """optimiser of the loss: acktr is K-FAC with a trust region, a2c is Adam"""
-    max_grad_norm: Annotated[float, Range(1e-12, 1e6)] = 0.5
+    max_grad_norm: Positive = 0.5
     """clip the gradient to this global norm, before K-FAC preconditions it"""
-    final_step_scale: Annotated[float, Range(0, 1)] = 1.0
+    final_step_scale: Fraction = 1.0
     """anneal the step size linearly to this share of its first value over --total-timesteps; 1 keeps it constant"""
-    learning_rate: Annotated[float, Range(0, 1e6)] = 0.25
+    learning_rate: NonNegative = 0.25
     """largest step size of K-FAC, which the trust region may reduce"""
-    kl_clip: Annotated[float, Range(1e-12, 1e6)] = 0.001
+    kl_clip: Positive = 0.001
     """K-FAC's trust region: the largest squared Fisher length of a step before momentum, about twice its KL"""
-    damping: Annotated[float, Range(1e-12, 1e6)] = 0.01
+    damping: Positive = 0.01
     """Tikhonov damping, which K-FAC adds to the eigenvalues of the Fisher matrix"""
-    momentum: Annotated[float, Range(0, 0.999)] = 0.9
+    momentum: Fraction = 0.9
     """momentum of K-FAC's steps"""
-    statistics_decay: Annotated[float, Range(0, 1)] = 0.99
+    statistics_decay: Fraction = 0.99
     """decay per update of the moving averages of the Kronecker factors"""
-    statistics_every: Annotated[int, Range(1, 2**16)] = 4
+    statistics_every: Count = 4
     """updates between measurements of the Kronecker factors"""
-    inverse_every: Annotated[int, Range(1, 2**16)] = 10
+    inverse_every: Count = 10
     """updates between eigendecompositions of the Kronecker factors"""
-    adam_learning_rate: Annotated[float, Range(0, 1e6)] = 3e-3
+    adam_learning_rate: NonNegative = 3e-3
     """learning rate of Adam under --optimizer a2c"""
-
-    # Not flags: the name in checkpoints, the presets, what may change on --resume, and what --load-model sets.
-    method: ClassVar = "pct"
-    presets: ClassVar = PRESETS
-    may_change: ClassVar = (*RunArgs.may_change, "total_timesteps", "num_threads")
-    if_not_saved: ClassVar = dict(outlook=False)  # values for flags that an older checkpoint lacks
-    inherited: ClassVar = {
-        "load_model": Inherited(
-            architecture=("hints", "outlook", "width", "hidden_size", "num_blocks"),
-            task=("setting", "domain", "bin", "items", "sequences", "stability"),
-        )
-    }
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -196,17 +157,6 @@ class Args(RunArgs):
         )
 
     @property
-    def flag_needs(self) -> list[Needs]:
-        kfac_flags = "learning_rate kl_clip damping momentum statistics_decay statistics_every inverse_every"
-        return [
-            Needs("--optimizer acktr", self.optimizer == "acktr", kfac_flags),
-            Needs("--optimizer a2c", self.optimizer == "a2c", "adam_learning_rate"),
-            Needs("--stability support", self.stability == "support", "min_support"),
-            Needs("generated boxes", not (self.items or self.sequences), "domain min_side max_side"),
-            Needs("an --eval-every above 0", self.eval_every, "eval_episodes"),
-        ]
-
-    @property
     def iteration_steps(self) -> int:
         return self.num_envs * self.num_steps * self.log_every
 
@@ -214,71 +164,20 @@ class Args(RunArgs):
     def num_iterations(self) -> int:
         return self.total_timesteps // self.iteration_steps
 
-    @property
-    def task(self) -> Task:
-        """Which bin is packed, and where the boxes come from."""
-        return Task(
-            setting=self.setting,
-            domain=self.domain,
-            bin=self.bin,
-            min_side=self.min_side,
-            max_side=self.max_side,
-            items=self.items,
-            sequences=self.sequences,
-        )
-
-    @property
-    def rules(self) -> Rules:
-        """Which placements are legal, and how the simulator builds a tree."""
-        default_stability = "none" if self.setting == 2 else "conserving"
-        return Rules(
-            scheme=self.scheme,
-            stability=self.stability or default_stability,
-            min_support=self.min_support,
-            leaf_holder=self.leaf_holder,
-            shuffle=self.shuffle,
-            internal_holder=self.internal_holder,
-            hints=self.hints,
-            outlook=self.outlook,
-        )
-
-
-@dataclass(frozen=True, kw_only=True)
-class EvalArgs(EvalSettings):  # which brings --policy, --episodes, --items, --plan and others
-    """Score a policy on held-out sequences, or pack the boxes in a file. Prints JSON."""
-
-    checkpoint: Path | None = None
-    """checkpoint to evaluate, or a run folder for its best one; by default the bundled policy for the task"""
-    setting: Literal[1, 2, 3] | None = None
-    """the paper's setting; by default the checkpoint's, or 2. With --items the default is 1: stable, upright boxes"""
-    domain: Domain | None = None
-    """kind of boxes; by default the checkpoint's, or discrete"""
-    stability: Stability | None = None
-    """rule that decides whether a placement is stable; by default that of the checkpoint or of --setting"""
-    min_support: float | None = None
-    """share of a box's base that must be supported, in addition to the --stability rule"""
-    scheme: Scheme | None = None
-    """leaf expansion scheme; by default the checkpoint's"""
-    leaf_holder: int = 150
-    """largest number of leaves (candidate placements) in a tree; it may exceed the number used in training"""
-    device: Device = "auto"
-    """kind of device to run the network on; auto takes a CUDA GPU, or else the CPU, also on a Mac"""
-
 
 # ---------------------------------------------------------------------------------------------------- environment
 
 
 def make_envs(args: Args, saved: Tensors | None = None) -> PackingVectorEnv:
-    """B bins that reset themselves. Two parts of PCT run compiled inside the simulator:
+    """B bins that reset themselves. `args.rules` gathers the flags of the tree, and `args.task` those of `TaskArgs`.
 
-    Leaf expansion (`propose` in envs/packing/schemes.py) and stability (`stands` in envs/packing/stability.py).
+    Leaf expansion and the stability test run compiled in the simulator: envs/packing/schemes.py and stability.py.
 
     Observation: `Nodes`, with one row of features for each node of all B trees, in a bin scaled to the unit cube.
-        boxes       [sum(num_boxes), 7]         internal nodes: a placed box's two corners and its density
-        leaves      [sum(num_leaves), 6 + ...]  leaf nodes: the two corners that the current box would have there
-        items       [B, 4 + ...]                the current item: the box's sides and density
-        num_boxes, num_leaves  [B]  how many of those rows each tree has
-        --hints adds columns to the leaves and the items, and --outlook to the leaves.
+        boxes       [sum(num_boxes), 7]     internal nodes: a placed box's two corners and its density
+        leaves      [sum(num_leaves), 6]    leaf nodes: the two corners that the current box would have there
+        items       [B, 4]                  the current item: the box's sides and density
+        num_boxes, num_leaves  [B]          how many of those rows each tree has
     Action: the index of a leaf.
     Reward: 10 * the box's volume / the bin's volume. An episode ends when the next box has no leaf.
     """
@@ -286,67 +185,6 @@ def make_envs(args: Args, saved: Tensors | None = None) -> PackingVectorEnv:
 
 
 # ---------------------------------------------------------------------------------------------------------- model
-
-
-class TreeBatch(NamedTuple):
-    """Where the nodes of B trees of different sizes lie.
-
-    Padding would distort K-FAC's statistics, so the linear layers work on R packed rows. First come the placed boxes
-    of all trees, then all leaves, then the current boxes (items). Attention and the softmax need padded tables,
-    [B, L] and [B, C]. Here tree 0 has one box and one leaf, and tree 1 has one box and two leaves:
-
-        row            0     1     2     3     4     5     6
-        node          box   box   leaf  leaf  leaf  item  item
-        tree_of_row    0     1     0     1     1     0     1
-        slot_of_row    0     4     1     5     6     2     7
-
-                  node_rows      its slots      leaf_rows
-        tree 0    0  2  5  .     0  1  2  3     2  .          (. is padding)
-        tree 1    1  3  4  6     4  5  6  7     3  4
-    """
-
-    tree_of_row: Tensor  # [R]
-    slot_of_row: Tensor  # [R] a row's index in the flattened `node_rows`
-    num_nodes: Tensor  # [B]
-    node_rows: Tensor  # [B, L]
-    node_mask: Tensor  # [B, L] False for padding
-    leaf_rows: Tensor  # [B, C]
-    leaf_mask: Tensor  # [B, C] False for padding
-
-
-def batch_trees(nodes: Nodes, device: torch.device) -> TreeBatch:
-    trees = np.arange(len(nodes.items))  # [B]
-    tree_of_box = trees.repeat(nodes.num_boxes)
-    tree_of_leaf = trees.repeat(nodes.num_leaves)
-    tree_of_row = np.concatenate([tree_of_box, tree_of_leaf, trees])
-    rows_by_tree = np.argsort(tree_of_row, kind="stable")  # 0 2 5 1 3 4 6 in the example
-
-    num_nodes = nodes.num_boxes + nodes.num_leaves + 1
-    node_rows, node_mask = pad_per_tree(rows_by_tree, num_nodes)
-    slot_of_row = np.empty_like(tree_of_row)
-    slot_of_row[rows_by_tree] = np.flatnonzero(node_mask)
-
-    rows_of_leaves = len(nodes.boxes) + np.arange(len(nodes.leaves))  # 2 3 4 in the example
-    leaf_rows, leaf_mask = pad_per_tree(rows_of_leaves, nodes.num_leaves)
-    arrays = [tree_of_row, slot_of_row, num_nodes, node_rows, node_mask, leaf_rows, leaf_mask]
-    return TreeBatch(*upload(arrays, device))
-
-
-def pad_per_tree(values: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Split `values` by these lengths [B] into a zero-padded table [B, max length]. Returns it and its mask."""
-    mask = np.arange(lengths.max()) < lengths[:, None]
-    table = np.zeros(mask.shape, np.int64)
-    table[mask] = values
-    return table, mask
-
-
-def to_device(array: np.ndarray, device: torch.device) -> Tensor:
-    return torch.from_numpy(array).to(device, non_blocking=True)
-
-
-def take_rows(x: Tensor, rows: Tensor) -> Tensor:
-    """x[rows], with a quicker backward pass."""
-    return x.index_select(0, rows.ravel()).unflatten(0, rows.shape)
 
 
 def orthogonal_linear(inputs: int, outputs: int) -> nn.Linear:
@@ -379,25 +217,31 @@ class AttentionBlock(nn.Module):
             nn.Linear(hidden_size, width),
         )
 
-    def forward(self, h: Tensor, trees: TreeBatch) -> Tensor:  # [R, D] -> [R, D]
-        # From rows to the padded table, with an axis for the one head.
-        query = take_rows(self.query(h), trees.node_rows)[:, None]  # [B, 1, L, D]
-        key = take_rows(self.key(h), trees.node_rows)[:, None]
-        value = take_rows(self.value(h), trees.node_rows)[:, None]
+    def forward(self, h: Tensor, trees: extras.TreeBatch) -> Tensor:  # [R, D] -> [R, D]
+        # From rows to a padded table, with an axis for the one head.
+        query = trees.pad(self.query(h))[:, None]  # [B, 1, L, D]
+        key = trees.pad(self.key(h))[:, None]
+        value = trees.pad(self.value(h))[:, None]
         mask = trees.node_mask[:, None, None]  # [B, 1, 1, L] no node attends to padding
         attended = functional.scaled_dot_product_attention(query, key, value, mask)  # [B, 1, L, D]
-        attended = take_rows(attended.flatten(0, 2), trees.slot_of_row)  # [R, D] back to rows
+        attended = trees.unpad(attended.squeeze(1))  # [R, D] back to rows
         h = h + self.output(attended)
         return h + self.mlp(h)
 
 
 class Network(nn.Module):
-    """The actor and the critic (the paper's section 3.2): node embeddings, attention, a pointer and a value head."""
+    """The actor and the critic (the paper's section 3.2): node embeddings, attention, a pointer and a value head.
 
-    def __init__(self, node_sizes: Sequence[int], width: int, hidden_size: int, num_blocks: int) -> None:
+    Trees differ in size, and padding would distort K-FAC's statistics. So the linear layers work on R rows, one for
+    each real node: the boxes of all trees, then all leaves, then the items. Only attention and the softmax pad.
+    """
+
+    def __init__(self, args: NetworkArgs, node_sizes: Sequence[int]) -> None:
+        """`node_sizes` are the numbers of features of a box, a leaf and an item."""
         super().__init__()
+        width = args.width
         self.embedders = nn.ModuleList(node_embedder(size, width) for size in node_sizes)
-        self.blocks = nn.ModuleList(AttentionBlock(width, hidden_size) for _ in range(num_blocks))
+        self.blocks = nn.ModuleList(AttentionBlock(width, args.hidden_size) for _ in range(args.num_blocks))
         self.context = nn.Linear(width, width, bias=False)
         self.pointer = nn.Linear(width, width, bias=False)
         self.critic = orthogonal_linear(width, 1)
@@ -405,7 +249,7 @@ class Network(nn.Module):
     def forward(self, nodes: Nodes) -> tuple[Tensor, Tensor]:
         """Returns the log-probabilities of the leaves [B, C], which are -inf for padding, and the values [B]."""
         device = self.critic.weight.device
-        trees = batch_trees(nodes, device)
+        trees = extras.batch_trees(nodes, device)  # only indices: which tree each row is in, and how to pad the rows
 
         # Each kind of node has its own embedder.
         features = upload([nodes.boxes, nodes.leaves, nodes.items], device)
@@ -419,22 +263,19 @@ class Network(nn.Module):
         query = self.context(total / trees.num_nodes[:, None])  # [B, D]
 
         # The pointer: logit = 10 tanh(q . W h_leaf / sqrt(D)). W acts on q, which is cheaper than on every leaf.
-        projected_query = take_rows(self.pointer(query), trees.tree_of_row)  # [R, D]
+        projected_query = self.pointer(query).index_select(0, trees.tree_of_row)  # [R, D]
         compatibility = (projected_query * h).sum(-1) / math.sqrt(h.shape[1])  # [R]
-        logits = 10 * take_rows(compatibility, trees.leaf_rows).tanh()  # [B, C]
+        logits = 10 * trees.pad_leaves(compatibility).tanh()  # [B, C]
         log_probs = logits.masked_fill(~trees.leaf_mask, -math.inf).log_softmax(-1)
         value = self.critic(query)[:, 0]  # [B]
         return log_probs, value
 
 
-_SHAPE_ADVICE = "use its --hints, --outlook, --width, --hidden-size and --num-blocks"
-
-
 def make_network(args: Args, device: torch.device, weights: Tensors | None = None) -> Network:
     with seeded(args.seed):
-        network = Network(args.rules.node_sizes, args.width, args.hidden_size, args.num_blocks)
+        network = Network(args, args.rules.node_sizes)
     if weights is not None:
-        restore_snapshot(weights, _SHAPE_ADVICE, params=network)
+        restore(weights, params=network)
     return network.to(device)
 
 
@@ -448,10 +289,7 @@ class Batch(NamedTuple):
     value: Tensor  # [T, B]
     entropy: Tensor  # [T, B] has a gradient only if --ent-coef is above 0
     returns: Tensor  # [T, B] n-step returns
-    # Only for the log:
-    episode_results: np.ndarray  # a row for each episode that ended
-    last_nodes: Nodes  # the observation of the last step
-    last_log_probs: Tensor  # [B, C] the policy at that step
+    transitions: list["Transition"]  # the T steps, for the log
 
 
 def n_step_returns(
@@ -476,15 +314,7 @@ def a2c_loss(args: Args, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
     value_loss = advantage.square().mean()
     entropy = batch.entropy.mean()
     loss = args.actor_coef * policy_loss + args.critic_coef * value_loss - args.ent_coef * entropy
-
-    return_variance = batch.returns.var(correction=0)
-    explained_variance = 1 - advantage.var(correction=0) / (return_variance + 1e-8)
-    return loss, {
-        "policy_loss": policy_loss,
-        "value_loss": value_loss,
-        "entropy": entropy,
-        "explained_variance": explained_variance,
-    }
+    return loss, {"policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy}
 
 
 def fisher_loss(log_prob: Tensor, value: Tensor, noise: Tensor) -> Tensor:
@@ -496,12 +326,6 @@ def fisher_loss(log_prob: Tensor, value: Tensor, noise: Tensor) -> Tensor:
     """
     sampled_value = (value + noise).detach()
     return -log_prob.mean() - (value - sampled_value).square().mean()
-
-
-def expectation(log_probs: Tensor, x: Tensor) -> Tensor:  # [B, C] -> [B]
-    """The mean of x under the policy, leaving out the padding."""
-    padding = log_probs == -math.inf
-    return (log_probs.exp() * x.masked_fill(padding, 0.0)).sum(-1)
 
 
 # ---------------------------------------------------------------------------------------------------------- K-FAC
@@ -558,11 +382,12 @@ class KFAC:
 
     @contextmanager
     def tracing(self) -> Iterator[list[LayerCall]]:
-        """Record every call of a linear layer within the block."""
+        """Record the calls of the linear layers within the block, but for those under `no_grad`."""
         trace: list[LayerCall] = []
 
         def record(name: str, _: nn.Module, arguments: tuple[Tensor], outputs: Tensor) -> None:
-            trace.append(LayerCall(layer_name=name, inputs=arguments[0], outputs=outputs))
+            if outputs.requires_grad:
+                trace.append(LayerCall(layer_name=name, inputs=arguments[0], outputs=outputs))
 
         hooks = [layer.register_forward_hook(partial(record, name)) for name, layer in self.layers.items()]
         try:
@@ -675,12 +500,12 @@ class Adam:
 
 
 class Transition(NamedTuple):
+    nodes: Nodes  # the observation
+    log_probs: Tensor  # [B, C] the policy
     log_prob: Tensor  # [B] of the action taken
     value: Tensor  # [B]
     entropy: Tensor  # [B]
-    reward: np.ndarray  # [B]
-    ended: np.ndarray  # [B]
-    episode_results: np.ndarray
+    step: Step  # the simulator's answer: reward [B] and done [B]
 
 
 def sample_leaf(log_probs: Tensor, num_leaves: np.ndarray, rng: np.random.Generator) -> np.ndarray:  # [B]
@@ -688,6 +513,11 @@ def sample_leaf(log_probs: Tensor, num_leaves: np.ndarray, rng: np.random.Genera
     logits = log_probs.detach().nan_to_num(nan=0.0, posinf=0.0, neginf=-math.inf)
     noisy_logits = logits.cpu().numpy() + rng.gumbel(size=logits.shape)
     return noisy_logits.argmax(-1).clip(max=num_leaves - 1)
+
+
+def policy_entropy(log_probs: Tensor) -> Tensor:  # [B, C] -> [B]
+    padding = log_probs == -math.inf  # where p log p would be NaN
+    return -(log_probs.exp() * log_probs.masked_fill(padding, 0.0)).sum(-1)
 
 
 def collect_rollout(args: Args, network: Network, envs: PackingVectorEnv, rng: np.random.Generator) -> Batch:
@@ -700,23 +530,16 @@ def collect_rollout(args: Args, network: Network, envs: PackingVectorEnv, rng: n
         step = envs.step(action)
 
         with torch.set_grad_enabled(args.ent_coef > 0):  # without a bonus it is only logged
-            entropy = -expectation(log_probs, log_probs)
-        action_index = to_device(action, value.device)[:, None]  # [B, 1]
-        transition = Transition(
-            log_prob=log_probs.gather(1, action_index)[:, 0],
-            value=value,
-            entropy=entropy,
-            reward=step.reward,
-            ended=step.done,
-            episode_results=step.episode_results,
-        )
-        transitions.append(transition)
+            entropy = policy_entropy(log_probs)
+        action_index = torch.from_numpy(action).to(value.device, non_blocking=True)[:, None]  # [B, 1]
+        log_prob = log_probs.gather(1, action_index)[:, 0]
+        transitions.append(Transition(nodes, log_probs, log_prob, value, entropy, step))
 
     with torch.no_grad():
         _, bootstrap_value = network(envs.observe())
     returns = n_step_returns(
-        reward=np.stack([t.reward for t in transitions]),
-        ended=np.stack([t.ended for t in transitions]),
+        reward=np.stack([t.step.reward for t in transitions]),
+        ended=np.stack([t.step.done for t in transitions]),
         last_value=bootstrap_value.cpu().numpy(),
         gamma=args.gamma,
     )
@@ -725,9 +548,7 @@ def collect_rollout(args: Args, network: Network, envs: PackingVectorEnv, rng: n
         value=torch.stack([t.value for t in transitions]),
         entropy=torch.stack([t.entropy for t in transitions]),
         returns=torch.from_numpy(returns).to(value),
-        episode_results=np.concatenate([t.episode_results for t in transitions]),
-        last_nodes=nodes,
-        last_log_probs=log_probs.detach(),
+        transitions=transitions,
     )
 
 
@@ -752,7 +573,6 @@ def train_step(args: Args, state: TrainState, update: int) -> tuple[Batch, dict[
     if isinstance(optimizer, KFAC) and update % args.statistics_every == 0:
         with optimizer.tracing() as trace:
             batch = collect_rollout(args, network, state.envs, rng)
-        trace = [call for call in trace if call.outputs.requires_grad]  # drop the no-grad bootstrap pass
         noise = torch.from_numpy(rng.normal(size=batch.value.shape)).to(batch.value)  # [T, B]
         sampled_loss = fisher_loss(batch.log_prob, batch.value, noise)
         optimizer.measure(trace, sampled_loss, batch_size=batch.value.numel(), first=update == 0)
@@ -778,31 +598,6 @@ def train_step(args: Args, state: TrainState, update: int) -> tuple[Batch, dict[
     return batch, metrics | to_floats(loss_parts)
 
 
-@torch.no_grad()
-def kl_since(batch: Batch, network: Network) -> float:
-    """KL(policy that collected the batch || present policy), on the batch's last states."""
-    log_probs, _ = network(batch.last_nodes)
-    log_ratio = batch.last_log_probs - log_probs  # [B, C]
-    return expectation(batch.last_log_probs, log_ratio).mean().item()
-
-
-def train_iteration(args: Args, state: TrainState, iteration: int) -> dict[str, float]:
-    """Make --log-every updates, and return their row of the log."""
-    history = []
-    episode_results = []
-    first_update = iteration * args.log_every
-    for update in range(first_update, first_update + args.log_every):
-        batch, update_metrics = train_step(args, state, update)
-        history.append(update_metrics)
-        episode_results.append(batch.episode_results)
-
-    metrics = {}
-    for name in history[0]:
-        metrics[f"losses/{name}"] = float(np.mean([each[name] for each in history]))
-    metrics["losses/kl"] = kl_since(batch, state.network)  # of the last update
-    return metrics | episode_metrics(np.concatenate(episode_results))
-
-
 # ------------------------------------------------------------------------------------------------------- training
 
 
@@ -810,7 +605,7 @@ def make_train_state(args: Args, network: Network, saved: Tensors | None = None)
     """A new state, or the one in a `saved` snapshot."""
     optimizer = KFAC(network, args) if args.optimizer == "acktr" else Adam(network, args)
     if saved:
-        restore_snapshot(saved, _SHAPE_ADVICE, params=network, optimizer=optimizer.state)
+        restore(saved, params=network, optimizer=optimizer.state)
         envs = make_envs(args, named(saved, "episodes/"))
     else:
         envs = make_envs(args)
@@ -824,35 +619,38 @@ def take_snapshot(state: TrainState) -> Tensors:
 
 def train(args: Args) -> dict[str, Any]:
     """Train, or resume, and return the run's summary."""
+    args = cli.with_saved_flags(args)  # those of --resume and --load-model
     device = pick_device(args.device)
     torch.set_num_threads(args.num_threads or min(machine.default_threads(), 4))
-    eval_sequences = args.task.held_out(args.eval_episodes, seed=0)
-    check_scheme(args.scheme, eval_sequences)
-    require_memory(args, args.task.episode_size(eval_sequences), device.type, free_memory(device))
+    log = extras.TrainingLog(args)  # diagnostics only, and a greedy evaluation every --eval-every iterations
+    extras.require_memory(args, log.eval_sequences, device)
     network = make_network(args, device, starting_weights(args, args.load_model))
 
-    with open_run(
-        args,
-        args.num_iterations,
-        args.iteration_steps,
-        score_tag="charts/utilisation",
-        inputs=[args.items, args.sequences],
-    ) as run:
+    run = Run(args, args.num_iterations, args.iteration_steps, score_tag="charts/utilisation", inputs=args.task.files)
+    with run:
         run.say(f"Setting {args.setting} on the {device}. The simulator compiles the first time, for about a minute...")
         state = make_train_state(args, network, run.saved)
         for iteration in run.iterations(take_snapshot(state)):  # this snapshot is saved if iteration 0 fails
-            metrics = train_iteration(args, state, iteration)
-            if args.eval_every and (iteration + 1) % args.eval_every == 0:
-                metrics["charts/greedy_utilisation"] = mean_utilisation(eval_sequences, args.rules, greedy(network))
-            run.record(take_snapshot(state), metrics)
+            for update in range(iteration * args.log_every, (iteration + 1) * args.log_every):
+                batch, metrics = train_step(args, state, update)
+                log.add(batch, metrics)
+            run.record(take_snapshot(state), log.row(iteration, network, greedy(network)))
     return run.summary
 
 
 # ----------------------------------------------------------------------------------------------------- evaluation
 
 
+@dataclass(frozen=True, kw_only=True)
+class EvalArgs(extras.EvalArgs):  # which has --checkpoint, --setting, --episodes, --items and the rest
+    """Score a policy on held-out sequences, or pack the boxes in a file. Prints JSON."""
+
+    device: Device = "auto"
+    """kind of device to run the network on; auto takes a CUDA GPU, or else the CPU, also on a Mac"""
+
+
 def greedy(network: Network) -> Chooser:
-    """The policy that takes the likeliest leaf. Under --lookahead, `leaf_chooser` picks a waiting box by its value."""
+    """The policy that takes the likeliest leaf."""
 
     @torch.inference_mode()
     def act(nodes: Nodes) -> Decision:
@@ -864,61 +662,36 @@ def greedy(network: Network) -> Chooser:
             value=value.cpu().numpy(),
         )
 
-    return leaf_chooser(act)
+    return leaf_chooser(act)  # which builds each bin's tree, and turns the leaf into a placement
 
 
-def load_policy(args: EvalArgs, own_boxes: bool) -> tuple[Args, Chooser]:
-    """The checkpoint's settings as the eval flags change them, and its greedy policy."""
-    bundled = BUNDLED_POLICIES / f"pct_{bundled_policy_name(args, own_boxes)}.safetensors"
-    checkpoint = load_checkpoint(Path(args.checkpoint or bundled), Args.method)
-    settings = Args.from_settings(with_eval_flags(checkpoint.settings, args, own_boxes))
-    network = make_network(settings, pick_device(args.device), checkpoint.tensors)
-    return settings, greedy(network)
+def load_greedy_policy(args: EvalArgs) -> tuple[Args, Chooser]:
+    """The checkpoint's flags, as those of `eval` change them, and its greedy policy."""
+    checkpoint = extras.checkpoint_to_evaluate(args, Args.method)
+    trained = Args.from_settings(checkpoint.settings)
+    network = make_network(trained, pick_device(args.device), checkpoint.tensors)
+    return trained, greedy(network)
 
 
 def evaluate(args: EvalArgs) -> dict[str, Any]:
-    """Score a policy on held-out sequences, or pack the boxes of --items."""
-    settings, policy = load_policy(args, own_boxes=args.items is not None)
-    # `least_support` applies under every stability rule; `Rules.min_support` only under --stability support.
-    rules = settings.rules._replace(least_support=args.min_support or 0.0)
-    return evaluate_policy(args, settings.task, rules, policy)
+    """The mean utilisation of the greedy policy on held-out sequences, or its plan for a file of boxes."""
+    trained, policy = load_greedy_policy(args)
+    return extras.evaluate_policy(args, trained.task, trained.rules, policy)
 
 
-class Packer(Station):
-    """One decision at a time, for a robot's control loop.
+class Packer(extras.OnlinePacker):
+    """One decision at a time, by this file's network, for a robot's control loop.
 
-        packer = Packer((1200, 800, 2000))
-        placement = packer.place((600, 400, 220), weight=6.3)  # None if the box has no place; then packer.reset()
-
-    Lengths may have up to `decimals` decimals. The other keywords mean what the eval flags of those names do.
+    packer = Packer((1200, 800, 2000))
+    placement = packer.place((600, 400, 220), weight=6.3)  # None if the box has no place; then packer.reset()
     """
 
-    def __init__(
-        self,
-        bin_size: Sequence[float],
-        *,
-        decimals: int = 4,
-        checkpoint: Path | None = None,
-        setting: Literal[1, 2, 3] | None = None,
-        stability: Stability | None = None,
-        min_support: float | None = None,
-        max_weight: float | None = None,
-    ) -> None:
-        args = EvalArgs(
-            checkpoint=checkpoint,
-            setting=setting,
-            stability=stability,
-            min_support=min_support,
-            device="cpu",
-        )
-        settings, policy = load_policy(args, own_boxes=True)
-        orientations = setting_turns(settings.setting)
-        rules = settings.rules._replace(least_support=min_support or 0.0)
-        super().__init__(bin_size, decimals, rules, policy, orientations, max_weight)
+    def load_policy(self, **eval_flags: Any) -> tuple[Args, Chooser]:
+        return load_greedy_policy(EvalArgs(**eval_flags))
 
 
 def main() -> None:
-    run_command(Args, train, EvalArgs, evaluate)
+    cli.run_command(Args, train, EvalArgs, evaluate)
 
 
 if __name__ == "__main__":

@@ -21,7 +21,7 @@ import tyro
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import pct_acktr as pct
-from envs.packing.orders import read_orders
+from extras.pct.orders import read_orders
 
 _SEQUENCES = Path(__file__).parents[1] / "tests" / "data" / "pct" / "sequences_discrete.npz"
 

@@ -10,8 +10,6 @@ import numpy as np
 
 from common.files import replacing
 
-__all__ = ["MAX_BINS", "MAX_FRAMES", "Canvas", "Load", "draw_bin", "save_picture", "video_frames"]
-
 MAX_BINS, MAX_FRAMES = 12, 200  # drawn; with more boxes than frames, a frame adds several
 
 _TOWARDS_EYE = np.array([0.62, 0.58, 0.53])

@@ -8,20 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from common.errors import UserError, require
-from envs.packing.simulator import Bins, Leaves, Nodes, Offers, Rules, labelled
+from envs.packing.simulator import DAMAGED_BINS, Bins, Leaves, Nodes, Offers, PackingRules, labelled
 from envs.packing.streams import Source, Stream
-
-__all__ = [
-    "REWARD_SCALE",
-    "Choice",
-    "Chooser",
-    "Decision",
-    "Packed",
-    "PackingVectorEnv",
-    "episode_metrics",
-    "leaf_chooser",
-    "play",
-]
 
 REWARD_SCALE = 10.0  # the return of a full bin
 _TREES_PER_CALL = 64  # of a policy, which bounds its memory
@@ -94,10 +82,10 @@ class PackingVectorEnv:
     """B bins that reset themselves. An episode ends with the placement after which a box has no leaf."""
 
     def __init__(
-        self, count: int, rules: Rules, source: Source, seed: int, saved: Mapping[str, np.ndarray] | None = None
+        self, count: int, rules: PackingRules, source: Source, seed: int, saved: Mapping[str, np.ndarray] | None = None
     ) -> None:
         self.bins, self._source, self._seed = Bins(count, rules, saved), source, seed
-        self._number = np.zeros(count, np.int64) if saved is None else np.array(saved["number"])
+        self._number = np.zeros(count, np.int64) if saved is None else _saved_numbers(saved, count)
         self._coming = Offers(*(np.zeros((count, 0, *column.shape[1:]), column.dtype) for column in _no_offers(count)))
         self._length = np.zeros(count, np.int64)
         for index in range(count):
@@ -162,6 +150,12 @@ class PackingVectorEnv:
         require(False, "the boxes do not fit an empty bin: enlarge --bin")
 
 
+def _saved_numbers(saved: Mapping[str, np.ndarray], count: int) -> np.ndarray:
+    numbers = np.array(saved.get("number", []))
+    require(numbers.shape == (count,) and numbers.dtype == np.int64 and numbers.min() >= 0, DAMAGED_BINS)
+    return numbers
+
+
 def _widen(table: np.ndarray, width: int) -> np.ndarray:
     return np.pad(table, [(0, 0), (0, width - table.shape[1]), (0, 0)][: table.ndim])
 
@@ -177,6 +171,11 @@ class Packed(NamedTuple):
         """Of each bin that was used, and of at least one."""
         volumes = np.bincount(self.bin, self.placements[:, 3:].prod(axis=1, dtype=float), minlength=1)
         return volumes / bin_size.prod(dtype=float)
+
+
+def utilisations(streams: Sequence[Stream], packings: Sequence[Packed]) -> np.ndarray:
+    """For each stream, the mean over the bins that it took."""
+    return np.array([packed.utilisation(s.bin_size).mean() for s, packed in zip(streams, packings, strict=True)])
 
 
 class _Feed:
@@ -217,7 +216,7 @@ def _keys(stream: Stream, seed: int) -> np.ndarray:
 
 def play(
     streams: Sequence[Stream],
-    rules: Rules,
+    rules: PackingRules,
     choose: Chooser,
     *,
     seed: int = 0,

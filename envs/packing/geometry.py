@@ -8,26 +8,6 @@ import numpy as np
 
 from envs.compiled import inline, kernel
 
-__all__ = [
-    "ANY_WAY",
-    "MAX_SPACES",
-    "ORIENTATIONS",
-    "SNUGNESS_SIZE",
-    "STANDING_ON",
-    "UPRIGHT",
-    "Box",
-    "Sides",
-    "cover_tiles",
-    "cut_spaces",
-    "drop",
-    "fits_space",
-    "orient",
-    "overlap",
-    "snugness",
-    "space_volume",
-    "volume_under",
-]
-
 Box = tuple[int, int, int, int, int, int]
 Sides = tuple[int, int, int]
 

@@ -9,10 +9,8 @@ from gymnasium import spaces
 from common.errors import require
 from envs.packing.drawing import draw_bin
 from envs.packing.episodes import REWARD_SCALE
-from envs.packing.simulator import Bins, Offers, Rules
+from envs.packing.simulator import Bins, Offers, PackingRules
 from envs.packing.streams import Source, uniform_boxes
-
-__all__ = ["Observation", "PackingEnv"]
 
 Observation = dict[str, np.ndarray]
 
@@ -26,10 +24,14 @@ class PackingEnv(gymnasium.Env[Observation, int]):
     metadata: ClassVar = {"render_modes": ["rgb_array"], "render_fps": 4}  # type: ignore[misc]
 
     def __init__(
-        self, setting: int = 2, rules: Rules | None = None, source: Source | None = None, render_mode: str | None = None
+        self,
+        setting: int = 2,
+        rules: PackingRules | None = None,
+        source: Source | None = None,
+        render_mode: str | None = None,
     ) -> None:
         require(setting in (1, 2, 3), f"the setting is {setting}: choose 1, 2 or 3")
-        rules = rules or Rules(stability="none" if setting == 2 else "conserving")
+        rules = rules or PackingRules(stability="none" if setting == 2 else "conserving")
         self.render_mode, self._bins = render_mode, Bins(1, rules)
         self._source = source or uniform_boxes(setting, np.full(3, 10), 1, 5)
         box, leaf, item = rules.node_sizes

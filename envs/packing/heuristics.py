@@ -25,8 +25,6 @@ from envs.packing.simulator import Bins, Contents, Offers
 from envs.packing.stability import stands
 from envs.packing.streams import Stream
 
-__all__ = ["HEURISTICS", "heuristic"]
-
 HEURISTICS = ("random", "dbl", "hm", "onlinebph", "lsah", "br", "macs", "grid")
 QUICK_HEURISTICS = ("grid", "dbl", "hm", "lsah", "onlinebph", "br")
 _RANDOM, _DBL, _HM, _ONLINEBPH, _LSAH, _BR, _MACS, _GRID = range(8)

@@ -15,8 +15,6 @@ import numpy as np
 
 from envs.compiled import helper, inline, kernel
 
-__all__ = ["OUTLOOK_SIZE", "describe_outlook"]
-
 _FOOTPRINTS = 10
 OUTLOOK_SIZE = 3 * _FOOTPRINTS
 

@@ -8,21 +8,6 @@ import numpy as np
 from envs.compiled import inline, kernel
 from envs.packing.geometry import Sides, fits_space
 
-__all__ = [
-    "CP",
-    "EMS",
-    "EP",
-    "EV",
-    "FC",
-    "SCHEMES",
-    "Point",
-    "Proposal",
-    "every_position",
-    "propose",
-    "scramble",
-    "space_corners",
-]
-
 SCHEMES = ("ems", "ev", "cp", "ep", "fc")
 EMS, EV, CP, EP, FC = range(5)
 

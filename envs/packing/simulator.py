@@ -8,19 +8,22 @@ from typing import NamedTuple
 
 import numpy as np
 
+from common.errors import require
 from envs.compiled import kernel
 from envs.packing.geometry import SNUGNESS_SIZE, cover_tiles, cut_spaces, drop, orient, snugness, volume_under
 from envs.packing.limits import Limits, make_label, permits, record, within_limits
 from envs.packing.outlook import OUTLOOK_SIZE, describe_outlook
 from envs.packing.schemes import SCHEMES, propose, scramble
-from envs.packing.stability import NONE, RULES, stands
+from envs.packing.stability import NONE, STABILITY_RULES, stands
 
-__all__ = ["Bins", "Contents", "Leaves", "Nodes", "Offers", "Rules"]
+DAMAGED_BINS = "the checkpoint's bins are not the simulator's: start a new run from its weights, with --load-model"
 
 
-class Rules(NamedTuple):
+class PackingRules(NamedTuple):
+    """Which placements are legal, and how a tree is built from them."""
+
     scheme: str = "ems"  # one of SCHEMES
-    stability: str = "none"  # one of RULES
+    stability: str = "none"  # one of STABILITY_RULES
     min_support: float = 0.75  # for the rule "support": the share of a box's base that must be carried
     leaf_holder: int = 50  # C
     shuffle: bool = True  # whether a surplus of leaves is cut down at random, or in the scheme's order
@@ -99,19 +102,19 @@ class Contents(NamedTuple):
 class Bins:
     """B bins, each of which needs a `reset` before use. The arrays grow as needed."""
 
-    def __init__(self, count: int, rules: Rules, saved: Mapping[str, np.ndarray] | None = None) -> None:
+    def __init__(self, count: int, rules: PackingRules, saved: Mapping[str, np.ndarray] | None = None) -> None:
         def zeros(*shape: int, dtype: type = np.int64) -> np.ndarray:
             return np.zeros((count, *shape), dtype)
 
         self.rules = rules
-        self.stability = RULES.index(rules.stability), float(rules.min_support)
+        self.stability = STABILITY_RULES.index(rules.stability), float(rules.min_support)
         self.contents = Contents(
             zeros(3), zeros(), zeros(3), zeros(dtype=float), zeros(32, 6), zeros(32, dtype=float),
             zeros(32, 3, dtype=float), zeros(32, 5), zeros(32, 5),
         )  # fmt: skip
         self._labels = zeros(0, 4, dtype=float)  # of the placed boxes, which all have one or all have none
         if saved is not None:
-            self.contents = Contents(**{name: np.array(saved[name]) for name in Contents._fields})
+            self.contents = _saved_contents(saved, like=self.contents)
 
     def reset(self, index: int, size: np.ndarray, min_side: int = 1) -> None:
         bins = self.contents
@@ -189,6 +192,22 @@ class Bins:
             rows = {name: array for name, array in self.contents._asdict().items() if name in Contents._fields[4:]}
             doubled = {name: np.concatenate([array, np.zeros_like(array)], axis=1) for name, array in rows.items()}
             self.contents = self.contents._replace(**doubled)
+
+
+def _saved_contents(saved: Mapping[str, np.ndarray], like: Contents) -> Contents:
+    """The kernels check no index, and so would write outside their arrays for the bins of a made-up checkpoint."""
+    require(saved.keys() >= set(Contents._fields) and saved["boxes"].ndim == 3, DAMAGED_BINS)
+    bins = Contents(**{name: np.array(saved[name]) for name in Contents._fields})
+    rows = bins.boxes.shape[1]
+    for name, array, empty in zip(Contents._fields, bins, like, strict=True):
+        shape = (len(empty), rows, *empty.shape[2:]) if name in Contents._fields[4:] else empty.shape
+        require(array.shape == shape and array.dtype == empty.dtype, DAMAGED_BINS)
+    require(rows > 0 and 0 <= bins.counts.min() <= bins.counts.max() <= rows and bins.min_side.min() > 0, DAMAGED_BINS)
+    for table, counts in zip((bins.boxes, bins.spaces, bins.tiles), bins.counts.T, strict=True):
+        far_walls = np.tile(bins.size, 2)[:, None, : table.shape[2]]  # for the columns x, y, z, x, y and z
+        is_inside = (table >= 0) & (table <= far_walls)
+        require(is_inside[np.arange(rows) < counts[:, None]].all(), DAMAGED_BINS)
+    return bins
 
 
 @kernel

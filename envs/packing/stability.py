@@ -10,9 +10,7 @@ import numpy as np
 from envs.compiled import inline, kernel
 from envs.packing.geometry import Box, overlap
 
-__all__ = ["CONSERVING", "NONE", "ORIGINAL", "RULES", "SUPPORT", "Contact", "Point", "Stack", "stands"]
-
-RULES = ("none", "conserving", "original", "support")
+STABILITY_RULES = ("none", "conserving", "original", "support")
 NONE, CONSERVING, ORIGINAL, SUPPORT = range(4)
 
 _SHRINK = 0.9

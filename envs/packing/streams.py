@@ -11,19 +11,6 @@ from common import machine
 from common.errors import UserError, require
 from envs.packing.geometry import ANY_WAY, STANDING_ON, UPRIGHT
 
-__all__ = [
-    "MAX_BOXES",
-    "WEIGHTLESS",
-    "Source",
-    "Stream",
-    "cargo",
-    "read_sequences",
-    "resampled",
-    "sequences_domain",
-    "setting_turns",
-    "uniform_boxes",
-]
-
 MAX_BOXES = 100_000  # in one order, or in one episode
 WEIGHTLESS = 1e-6  # the least density, so that every stack has a centre of mass
 _MODULES = ((600, 400), (400, 300), (600, 200), (400, 200), (300, 200))  # cartons often just fit a part of a pallet

@@ -2,9 +2,11 @@
 
 from typing import Any
 
-from common import machine
+import torch
 
-__all__ = ["network_bytes", "require_memory", "simulator_bytes"]
+from common import machine
+from common.torch_tools import free_memory
+from envs.packing.streams import Stream
 
 _NETWORK_FLAGS = "--num-envs, --num-steps, --leaf-holder or --width"
 _SIMULATOR_FLAGS = "--num-envs, --eval-episodes or the number of boxes that --bin holds"
@@ -40,13 +42,16 @@ def _bin_bytes(capacity: int, steps: int) -> int:
     return max(32, 2 ** (rows - 1).bit_length()) * _PLACED_BOX_BYTES
 
 
-def require_memory(args: Any, episode_size: tuple[int, int], device_type: str, free_on_device: float) -> None:
-    """Refuse a run of these `args` that may not fit, and name the flags that would help most."""
+def require_memory(args: Any, samples: list[Stream], device: torch.device) -> None:
+    """Refuse a run of these `args` that may not fit, and name the flags that would help most.
+
+    The size of an episode is judged by these `samples` of the task.
+    """
     network = network_bytes(args)
-    simulator = simulator_bytes(args, *episode_size)
-    if device_type == "cpu":
+    simulator = simulator_bytes(args, *args.task.episode_size(samples))
+    if device.type == "cpu":
         flags = _NETWORK_FLAGS if network > simulator else _SIMULATOR_FLAGS
-        machine.require_memory(network + simulator, free_on_device, flags)
+        machine.require_memory(network + simulator, free_memory(device), flags)
     else:
-        machine.require_memory(network, free_on_device, _NETWORK_FLAGS)
+        machine.require_memory(network, free_memory(device), _NETWORK_FLAGS)
         machine.require_memory(simulator, machine.free_memory(), _SIMULATOR_FLAGS)

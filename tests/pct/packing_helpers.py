@@ -6,14 +6,14 @@ from pathlib import Path
 import numpy as np
 
 from envs.packing.geometry import ANY_WAY, UPRIGHT
-from envs.packing.simulator import Bins, Offers, Rules
+from envs.packing.simulator import Bins, Offers, PackingRules
 
-DATA = Path(__file__).parent / "data" / "pct"
+DATA = Path(__file__).parents[1] / "data" / "pct"
 
 
 class Bin:
     def __init__(self, size, min_side=1, **rules):
-        self.bins = Bins(1, Rules(**{"leaf_holder": 4096, **rules}))
+        self.bins = Bins(1, PackingRules(**{"leaf_holder": 4096, **rules}))
         self.bins.reset(0, np.array(size), min_side)
 
     def offer(self, size, turns=UPRIGHT, density=1.0, key=0):

@@ -12,16 +12,16 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from launching import PCT, contents, refusal, succeed
+from launching import PCT, call, contents, refusal
 from PIL import Image
 
 import pct_acktr as pct
 from common import machine
 from common.errors import UserError
-from envs.packing import plans
 from envs.packing.drawing import draw_bin
-from envs.packing.orders import read_orders
 from envs.packing.streams import WEIGHTLESS, read_sequences
+from extras.pct.orders import read_orders
+from extras.pct.planner import plans
 
 HEADER = "id,length,width,height,weight,quantity,upright\n"
 CLEAN = HEADER + "tea,4.5,3,2.25,1.5,7,yes\nrice,3.937,2,6,0,5,no\n"
@@ -55,10 +55,12 @@ def corners(row):
     return low, low + [Fraction(row[side]) for side in ("length", "width", "height")]
 
 
-def test_the_command_writes_a_plan_a_picture_and_a_gif(tmp_path):
+def test_the_command_writes_a_plan_a_picture_and_a_gif(tmp_path, monkeypatch, capfd):
     (tmp_path / "boxes.csv").write_text(CLEAN)
     words = "eval --items boxes.csv --bin 10 8 4.5 --plan plan.csv --video plan.gif --picture plan.png"
-    result = json.loads(succeed(PCT, *words.split(), cwd=tmp_path))
+    monkeypatch.chdir(tmp_path)
+    assert call(PCT, *words.split()) == 0
+    result = json.loads(capfd.readouterr().out)
     lines = (tmp_path / "plan.csv").read_text().splitlines()
     rows = list(csv.DictReader(lines))
     assert lines[0] == "id,bin,x,y,z,length,width,height" and [row["id"] for row in rows] == ["tea"] * 7 + ["rice"] * 5

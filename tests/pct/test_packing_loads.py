@@ -17,10 +17,10 @@ from launching import PCT, refusal
 
 import pct_acktr as pct
 from common.errors import UserError
-from envs.packing import search
-from envs.packing.checker import InvalidPlan, check_limits
 from envs.packing.heuristics import HEURISTICS
-from envs.packing.orders import Item, read_orders
+from extras.pct.orders import Item, read_orders
+from extras.pct.planner import search
+from extras.pct.planner.checker import InvalidPlan, check_limits
 
 SIDES = "length", "width", "height"
 EGGS = "id,length,width,height,weight,quantity,max_load\neggs,600,400,200,5,4,0\nwater,600,400,200,24,4,\n"

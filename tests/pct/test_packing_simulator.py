@@ -11,15 +11,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from packing_helpers import DATA, Bin, Voxels
 
-from envs.packing.checker import InvalidPlan, check_bin
-from envs.packing.episodes import PackingVectorEnv, play
+from envs.packing.episodes import PackingVectorEnv, play, utilisations
 from envs.packing.geometry import ANY_WAY, UPRIGHT
 from envs.packing.gym import PackingEnv
 from envs.packing.heuristics import HEURISTICS, heuristic
-from envs.packing.jobs import utilisations
 from envs.packing.schemes import SCHEMES
-from envs.packing.simulator import Rules
+from envs.packing.simulator import PackingRules
 from envs.packing.streams import cargo, read_sequences, uniform_boxes
+from extras.pct.planner.checker import InvalidPlan, check_bin
 
 LOPSIDED = (7, 5, 9)
 SEEDS = st.integers(0, 2**32)
@@ -149,7 +148,7 @@ def test_the_outlook_of_every_leaf(seed, room, hints):
 
 def test_each_bin_of_a_batch_gets_its_own_outlook():
     boxes = uniform_boxes(2, np.array(LOPSIDED), 1, 4)
-    envs, rng = PackingVectorEnv(3, Rules(outlook=True), boxes, seed=0), np.random.default_rng(0)
+    envs, rng = PackingVectorEnv(3, PackingRules(outlook=True), boxes, seed=0), np.random.default_rng(0)
     for _ in range(12):
         envs.step(rng.integers(envs.observe().num_leaves))
     alone = [envs.bins.nodes(envs.offers.take(row), envs.leaves.take(row)).leaves for row in np.arange(3)[:, None]]
@@ -250,7 +249,10 @@ def test_the_checker_finds_each_fault(last, size, fault):
 
 
 def test_returns_are_ten_times_utilisation_and_a_bin_holds_any_number_of_boxes():
-    envs, rng = PackingVectorEnv(3, Rules(), uniform_boxes(2, np.array(LOPSIDED), 1, 1), 0), np.random.default_rng(0)
+    envs, rng = (
+        PackingVectorEnv(3, PackingRules(), uniform_boxes(2, np.array(LOPSIDED), 1, 1), 0),
+        np.random.default_rng(0),
+    )
     returns = 0
     for step in range(315):
         reward, ended, results = envs.step(rng.integers(envs.leaves.counts))
@@ -268,7 +270,7 @@ def test_heuristics_score_as_the_originals_do(setting, name):
     """The original's other four overlook candidates or misjudge them, so those are held to their definitions below."""
     theirs = json.loads((DATA / "heuristics.json").read_text())[f"discrete/{setting}/{name}"]["utilisation"]
     streams = read_sequences(DATA / "sequences_discrete.npz", setting, None)[: len(theirs)]
-    rules = Rules(stability="none" if setting == 2 else "original")
+    rules = PackingRules(stability="none" if setting == 2 else "original")
     difference = utilisations(streams, play(streams, rules, heuristic(name.lower()))) - theirs
     assert abs(difference.mean()) < 3 * difference.std() / len(theirs) ** 0.5 + 0.005
 
@@ -283,7 +285,7 @@ def largest_free_rectangles(heights):
 @pytest.mark.parametrize("name", ["dbl", "hm", "lsah", "macs"])
 def test_heuristics_minimise_their_costs(name):
     stream = uniform_boxes(2, np.array(LOPSIDED), 1, 4)(np.random.default_rng(0))
-    bin_, voxels, (packed,) = Bin(LOPSIDED), Voxels(LOPSIDED), play([stream], Rules(), heuristic(name))
+    bin_, voxels, (packed,) = Bin(LOPSIDED), Voxels(LOPSIDED), play([stream], PackingRules(), heuristic(name))
 
     def cost(placement):
         (x, y, z, a, b, c), heights = placement, voxels.heights
@@ -314,7 +316,9 @@ def test_heuristics_minimise_their_costs(name):
 @pytest.mark.parametrize("name", HEURISTICS)
 def test_heuristics_pack_cargo_legally(name):
     streams = [cargo(np.random.default_rng(seed)) for seed in range(4)]
-    for stream, packed in zip(streams, play(streams, Rules(stability="conserving"), heuristic(name)), strict=True):
+    for stream, packed in zip(
+        streams, play(streams, PackingRules(stability="conserving"), heuristic(name)), strict=True
+    ):
         boxes = stream.take(packed.item)
         assert packed.item.tolist() == list(range(len(packed.item))) and len(packed.item) > 1
         check_bin(
@@ -323,7 +327,7 @@ def test_heuristics_pack_cargo_legally(name):
 
 
 def test_the_gymnasium_face():
-    env = PackingEnv(1, Rules(stability="conserving", hints=True), render_mode="rgb_array")
+    env = PackingEnv(1, PackingRules(stability="conserving", hints=True), render_mode="rgb_array")
     check_env(env, skip_render_check=True)
     (observation, _), total, ended = env.reset(seed=0), 0, False
     while not ended:

@@ -67,8 +67,9 @@ def test_the_other_bundled_policies_beat_a_heuristic(task):
     assert trained > dbl
 
 
-def test_the_ranking_pairs_the_policies_sequence_by_sequence():
-    result = json.loads(succeed(PCT, "eval", "--compare", "--episodes", 30))
+def test_the_ranking_pairs_the_policies_sequence_by_sequence(capfd):
+    assert call(PCT, "eval", "--compare", "--episodes", 30) == 0
+    result = json.loads(capfd.readouterr().out)
     ranking = {row["policy"]: row for row in result["ranking"]}
     assert [*ranking][0] == "trained" and [*ranking][-1] == "random" and len(ranking) == 9  # noqa: RUF015
     assert ranking["dbl"]["score"] == pct.evaluate(pct.EvalArgs(policy="dbl", episodes=30))["score"]
@@ -106,14 +107,18 @@ def test_a_robot_gets_one_decision_at_a_time():
         ("--load-model nowhere", "no checkpoint"),
         ("--damping nan", "--damping"),
         ("--num-envs 60000 --num-steps 5000 --total-timesteps 1e12", "GiB"),
+        ("--momentum 1", "--momentum"),
+        ("--num-blocks 65", "--num-blocks"),
         ("eval --plan plan.csv", "--items"),
+        ("eval --policy best", "--items"),
+        ("eval --leaf-holder 5000", "--leaf-holder"),
         ("eval --picture a.jpg", ".png"),
         ("eval --leaf-holder 0", "--leaf-holder"),
         (f"eval --sequences {SEQUENCES} --bin 4 10 10 --setting 1", "can never fit"),
         (f"eval --sequences {SEQUENCES} --episodes 501", "only 500"),
         (f"eval --sequences {DATA / 'heuristics.json'}", "not a .npz"),
         (f"eval --sequences {DATA / 'kfac_mlp.npz'}", "`sizes`"),
-        (f"eval --checkpoint {PCT.parent / 'pretrained' / 'ppo_trxl.safetensors'}", "ppo_trxl"),
+        (f"eval --checkpoint {PCT.parent / 'pretrained' / 'ppo_trxl_tiles.safetensors'}", "ppo_trxl"),
     ],
 )
 def test_wrong_flags_are_named_before_anything_is_written(words, named, monkeypatch, capsys, tmp_path):

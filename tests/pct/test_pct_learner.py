@@ -11,9 +11,12 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 from packing_helpers import DATA
 from torch import nn
+from torch.distributions import Categorical, kl_divergence
 
 import pct_acktr as pct
 from envs.packing.simulator import Nodes
+from extras.pct.training_log import TrainingLog
+from extras.pct.tree_batch import batch_trees
 
 CPU = torch.device("cpu")
 LAYERS = {
@@ -29,6 +32,10 @@ def fresh_state(**settings):
     return args, pct.make_train_state(args, pct.make_network(args, CPU))
 
 
+def small_network(num_blocks=1):
+    return pct.Network(pct.NetworkArgs(width=8, hidden_size=8, num_blocks=num_blocks), (7, 6, 4)).double()
+
+
 def random_trees(rng, count):
     sizes = zip(rng.integers(0, 6, count), rng.integers(1, 9, count), strict=True)
     return [[rng.random((rows, columns)) for rows, columns in [(b, 7), (n, 6), (1, 4)]] for b, n in sizes]
@@ -40,7 +47,7 @@ def join(trees):
 
 
 def test_the_layout_drawn_in_the_docstring_of_a_tree_batch():
-    trees = pct.batch_trees(join([[np.zeros((1, 7)), np.zeros((n, 6)), np.zeros((1, 4))] for n in (1, 2)]), CPU)
+    trees = batch_trees(join([[np.zeros((1, 7)), np.zeros((n, 6)), np.zeros((1, 4))] for n in (1, 2)]), CPU)
     assert trees.tree_of_row.tolist() == [0, 1, 0, 1, 1, 0, 1]
     assert trees.slot_of_row.tolist() == [0, 4, 1, 5, 6, 2, 7]
     assert trees.node_rows.where(trees.node_mask, -1).tolist() == [[0, 2, 5, -1], [1, 3, 4, 6]]
@@ -49,7 +56,7 @@ def test_the_layout_drawn_in_the_docstring_of_a_tree_batch():
 
 @pytest.mark.smoke
 def test_the_network_gives_the_originals_outputs():
-    reference, network = np.load(DATA / "network_forward.npz"), pct.Network((6, 8, 6), 16, 128, 1)
+    reference, network = np.load(DATA / "network_forward.npz"), pct.Network(pct.NetworkArgs(width=16), (6, 8, 6))
     weights = {
         f"{ours}.{kind}": torch.tensor(reference[f"{theirs}_{kind[0]}"])
         for theirs, ours in LAYERS.items()
@@ -62,13 +69,13 @@ def test_the_network_gives_the_originals_outputs():
     log_probs, value = (x.detach() for x in network(join(trees)))
     assert_allclose(log_probs.exp(), reference["probs"][:, : log_probs.shape[1]], atol=1e-6)
     assert_allclose(value, reference["value"], atol=2e-6)
-    assert sum(p.numel() for p in pct.Network((6, 8, 6), 64, 128, 1).parameters()) == 48_353
+    assert sum(p.numel() for p in pct.Network(pct.NetworkArgs(), (6, 8, 6)).parameters()) == 48_353
 
 
 @pytest.mark.smoke
 @given(st.integers(0, 2**32))
 def test_a_tree_depends_on_neither_the_order_of_its_nodes_nor_its_company(seed):
-    rng, network = np.random.default_rng(seed), pct.Network((7, 6, 4), 8, 8, 2).double().requires_grad_(False)
+    rng, network = np.random.default_rng(seed), small_network(num_blocks=2).requires_grad_(False)
     trees = random_trees(rng, 4)
     log_probs, values = network(join(trees))
     for (boxes, leaves, item), row, value in zip(trees, log_probs, values, strict=True):
@@ -92,7 +99,7 @@ def test_kfac_repeats_twelve_updates_of_the_original():
         log_prob, value = output[:, :3].log_softmax(-1)[range(16), reference["action"][update]], output[:, 3]
         kfac.measure(trace, pct.fisher_loss(log_prob, value, reference["noise"][update]), 16, first=update == 0)
         network.zero_grad()
-        batch = pct.Batch(log_prob, value, 0 * value, reference["ret"][update], None, None, None)
+        batch = pct.Batch(log_prob, value, 0 * value, reference["ret"][update], transitions=[])
         pct.a2c_loss(args, batch)[0].backward()
         nn.utils.clip_grad_norm_(network.parameters(), 0.5)
         kfac.step(update, 1.0)
@@ -115,7 +122,7 @@ def measured(network, batches, noise, **settings):
 @pytest.mark.smoke
 def test_padding_does_not_reach_the_update():
     """Trees in one batch are padded to the largest; one at a time they are not padded at all."""
-    trees, network = random_trees(np.random.default_rng(0), 6), pct.Network((7, 6, 4), 8, 8, 1).double()
+    trees, network = random_trees(np.random.default_rng(0), 6), small_network()
     twin, start, noise = copy.deepcopy(network), network.blocks[0].key.weight.clone(), torch.linspace(-1, 2, 6)
     measured(network, [trees], noise).step(0, 1.0)
     measured(twin, [[tree] for tree in trees], noise).step(0, 1.0)
@@ -126,7 +133,7 @@ def test_padding_does_not_reach_the_update():
 
 @pytest.mark.smoke
 def test_the_step_is_a_dense_solve_that_ends_on_the_trust_region():
-    network = pct.Network((7, 6, 4), 8, 8, 1).double()
+    network = small_network()
     kfac = measured(network, [random_trees(np.random.default_rng(1), 40)], torch.ones(40), momentum=0, kl_clip=1e-5)
     before, length = copy.deepcopy(network.state_dict()), 0
     nu = kfac.step(0, 1.0)
@@ -141,7 +148,7 @@ def test_the_step_is_a_dense_solve_that_ends_on_the_trust_region():
 
 
 def test_for_one_state_the_factors_multiply_to_the_outer_product_of_the_gradient():
-    network = pct.Network((7, 6, 4), 8, 8, 1).double()
+    network = small_network()
     kfac = measured(network, [random_trees(np.random.default_rng(2), 1)], torch.ones(1))
     gradient = network.context.weight.grad.ravel()
     assert_allclose(torch.kron(kfac.state["context/G"], kfac.state["context/A"]), gradient.outer(gradient), atol=1e-12)
@@ -149,7 +156,7 @@ def test_for_one_state_the_factors_multiply_to_the_outer_product_of_the_gradient
 
 @pytest.mark.parametrize("gradient", [0.0, math.nan, math.inf])
 def test_a_zero_or_broken_gradient_moves_nothing(gradient):
-    network = pct.Network((7, 6, 4), 8, 8, 1).double()
+    network = small_network()
     kfac = measured(network, [random_trees(np.random.default_rng(3), 3)], torch.full((3,), gradient))
     before = copy.deepcopy(network.state_dict())
     for weight in network.parameters():
@@ -163,8 +170,27 @@ def test_an_update_with_a_broken_gradient_is_skipped_and_counted():
     args, state = fresh_state()
     factors = iter([math.nan, 1.0])
     state.network.critic.bias.register_hook(lambda gradient: gradient * next(factors))
-    metrics = pct.train_iteration(args, state, 0)
+    log = TrainingLog(args)
+    for update in range(2):
+        log.add(*pct.train_step(args, state, update))
+    metrics = log.row(0, state.network, None)
     assert metrics["losses/skipped"] == 0.5 and all(map(math.isfinite, metrics.values()))
+
+
+def test_the_log_measures_the_last_update_and_forgets_earlier_rows():
+    args, state = fresh_state()
+    log = TrainingLog(args)
+    for iteration in range(2):
+        old_network = copy.deepcopy(state.network)
+        batch, metrics = pct.train_step(args, state, iteration)
+        log.add(batch, metrics)
+        row = log.row(iteration, state.network, None)
+    nodes = batch.transitions[-1].nodes
+    old, new = (Categorical(logits=network(nodes)[0].double()) for network in (old_network, state.network))
+    assert row["losses/kl"] == pytest.approx(kl_divergence(old, new).mean().item(), rel=0.01)
+    errors = (batch.returns - batch.value).detach().numpy()
+    assert row["losses/explained_variance"] == pytest.approx(1 - errors.var() / batch.returns.numpy().var(), abs=1e-4)
+    assert row["losses/value_loss"] == pytest.approx(np.mean(errors**2))
 
 
 @pytest.mark.smoke

@@ -9,10 +9,8 @@ import numpy as np
 
 from common import machine
 from common.errors import require
-from envs.packing.orders import number, read_orders
 from envs.packing.streams import Source, Stream, cargo, read_sequences, resampled, setting_turns, uniform_boxes
-
-__all__ = ["Domain", "Task", "check_scheme"]
+from extras.pct.orders import number, read_orders
 
 Domain = Literal["discrete", "continuous", "cargo"]
 
@@ -35,6 +33,11 @@ class Task(NamedTuple):
     max_side: float | None = None
     items: Path | None = None
     sequences: Path | None = None
+
+    @property
+    def files(self) -> list[Path]:
+        """Those that the boxes come from."""
+        return [path for path in (self.items, self.sequences) if path]
 
     def source(self) -> Source:
         require(not (self.items and self.sequences), "give either --items or --sequences")
@@ -88,8 +91,8 @@ class Task(NamedTuple):
     def _whole(self, length: float, flag: str) -> int:
         fine = self.domain == "continuous"
         steps = Fraction(number(length, flag)) * (1000 if fine else 1)
-        cure = "have at most three decimals" if fine else "be whole numbers, or use --domain continuous"
-        require(steps.denominator == 1, f"{flag} has {length}: lengths must {cure}")
+        advice = "have at most three decimals" if fine else "be whole numbers, or use --domain continuous"
+        require(steps.denominator == 1, f"{flag} has {length}: lengths must {advice}")
         require(steps <= 10**9, f"{flag} has {length}, which is more than the limit of 1e9 steps: use a larger unit")
         return int(steps)
 

@@ -1,9 +1,11 @@
 """One bin that is filled box by box, in the user's units."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from decimal import Decimal
 from fractions import Fraction
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -12,12 +14,11 @@ from envs.packing.episodes import Chooser
 from envs.packing.geometry import ANY_WAY, UPRIGHT
 from envs.packing.heuristics import heuristic
 from envs.packing.limits import make_label
-from envs.packing.orders import MAX_STEPS, number
-from envs.packing.simulator import Bins, Offers, Rules, labelled
-from envs.packing.streams import WEIGHTLESS, Stream
-from envs.packing.tasks import check_scheme
-
-__all__ = ["Placement", "Station"]
+from envs.packing.simulator import Bins, Offers, labelled
+from envs.packing.streams import WEIGHTLESS, Stream, setting_turns
+from extras.pct.flags import Args, Stability
+from extras.pct.orders import MAX_STEPS, number
+from extras.pct.tasks import check_scheme
 
 
 class Placement(NamedTuple):
@@ -31,21 +32,38 @@ class Placement(NamedTuple):
     height: float
 
 
-class Station:
-    """Lengths may have up to `decimals` decimals, and are never rounded."""
+class OnlinePacker(ABC):
+    """Base of a script's `Packer`, which supplies the policy."""
 
     def __init__(
         self,
         bin_size: Sequence[float],
-        decimals: int,
-        rules: Rules,
-        choose: Chooser,
-        turns: int,
+        *,
+        decimals: int = 4,
+        checkpoint: Path | None = None,
+        setting: Literal[1, 2, 3] | None = None,
+        stability: Stability | None = None,
+        min_support: float | None = None,
         max_weight: float | None = None,
     ) -> None:
+        """Lengths may have up to `decimals` decimals, and are never rounded.
+
+        The other keywords mean what the eval flags of those names do.
+        """
+        trained, self._choose = self.load_policy(
+            checkpoint=checkpoint,
+            setting=setting,
+            stability=stability,
+            min_support=min_support,
+            device="cpu",
+            for_packer=True,
+        )
+        rules = trained.rules._replace(least_support=min_support or 0.0)
         self._max_weight = None if max_weight is None else number(max_weight, "max_weight", zero_allowed=True)
         require(decimals in range(13), f"decimals is {decimals}: make it a whole number from 0 to 12")
-        self._decimals, self._choose, self._turns, self._bins = decimals, choose, turns, Bins(1, rules)
+        self._decimals = decimals
+        self._turns = setting_turns(trained.task.setting)
+        self._bins = Bins(1, rules)
         no_boxes = np.zeros((0, 3), np.int64)
         self._stream = Stream(self._whole(bin_size, "the bin"), no_boxes, np.zeros(0), no_boxes[:, 0], 1, no_boxes)
         check_scheme(rules.scheme, [self._stream])
@@ -53,6 +71,10 @@ class Station:
         for turns in (UPRIGHT, ANY_WAY):  # so that no real box waits for the compiler
             self._place(np.ones(3, np.int64), 1.0, turns, make_label())
         self.reset()
+
+    @abstractmethod
+    def load_policy(self, **eval_flags: Any) -> tuple[Args, Chooser]:
+        """The checkpoint's flags, as these change them, and its policy."""
 
     def reset(self) -> None:
         """Begin an empty bin."""

@@ -6,15 +6,15 @@ import numpy as np
 
 from common.errors import require
 from common.files import read_text, spreadsheet_text
-from envs.packing.orders import Item, Order, item_in
 from envs.packing.streams import MAX_BOXES
-from envs.packing.tables import Table, read_table
+from extras.pct.orders import Item, Order, item_in
+from extras.pct.tables import Table, read_table
 
 _COLUMNS = "bin x y z bin_type order_id weight max_load floor_only stop"
 _AS_IT_LIES = 1  # the one orientation in which length, width and height lie along x, y and z
 
 
-def with_start(order: Order, path: Path) -> Order:
+def with_initial_load(order: Order, path: Path) -> Order:
     """The order after the boxes of the plan, whose bins are numbered from 0 again."""
     require(path.is_file(), f"there is no file {path}: give --start-from a .csv plan")
     table = read_table(path, read_text(path, save_as="CSV UTF-8"), "box", _COLUMNS)

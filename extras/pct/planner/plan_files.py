@@ -1,7 +1,5 @@
 """Plans written to files, in the user's units."""
 
-from __future__ import annotations
-
 import csv
 import itertools
 import json
@@ -9,16 +7,14 @@ from collections import Counter
 from collections.abc import Container, Iterator, Sequence
 from decimal import Decimal, localcontext
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TextIO
+from typing import Any, TextIO
 
 from common.errors import require
 from common.files import replacing, spreadsheet_text
 from common.messages import say
 from envs.packing.episodes import Packed
-from envs.packing.orders import Item, Order
-
-if TYPE_CHECKING:
-    from envs.packing.plans import Plan
+from extras.pct.orders import Item, Order
+from extras.pct.planner.plans import Plan
 
 
 def _rows(plan: Plan, packed: Packed) -> Iterator[tuple[Item, list[Decimal]]]:

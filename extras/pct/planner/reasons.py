@@ -6,14 +6,14 @@ from decimal import Decimal
 import numpy as np
 
 from envs.packing.limits import CAPACITY, FLOOR_ONLY, STOP, WEIGHT, make_label
-from envs.packing.plans import Plan
-from envs.packing.simulator import Bins, Offers, Rules, labelled
+from envs.packing.simulator import Bins, Offers, PackingRules, labelled
+from extras.pct.planner.plans import Plan
 
 _MOST_LINES = 10
 _COLUMNS = {"floor_only": FLOOR_ONLY, "max_load": CAPACITY, "stop": STOP}
 
 
-def reasons_left_out(plan: Plan, rules: Rules, max_weight: Decimal | None) -> Iterator[str]:
+def reasons_left_out(plan: Plan, rules: PackingRules, max_weight: Decimal | None) -> Iterator[str]:
     """A line for each of the first rows whose box has room in the last bin, but may not go there."""
     items, packed = plan.order.items, plan.bins()[-1]
     placed = set(plan.packed.item.tolist())
@@ -29,7 +29,7 @@ def reasons_left_out(plan: Plan, rules: Rules, max_weight: Decimal | None) -> It
     labels = plan.order.labels()
     unruled = np.full_like(labels, make_label())
     unruled[:, WEIGHT] = labels[:, WEIGHT]
-    stages: list[tuple[str, Rules, np.ndarray | None]] = [("", rules._replace(least_support=0.0), None)]
+    stages: list[tuple[str, PackingRules, np.ndarray | None]] = [("", rules._replace(least_support=0.0), None)]
     if rules.least_support:
         stages.append(("--min-support", rules, None))
     for name, column in _COLUMNS.items():
@@ -46,7 +46,7 @@ def reasons_left_out(plan: Plan, rules: Rules, max_weight: Decimal | None) -> It
             yield f"note: {items[i].origin}, box {items[i].id} is left out: it has room, but none that {rule} allows"
 
 
-def _has_place(plan: Plan, rules: Rules, labels: np.ndarray | None, suspects: np.ndarray) -> np.ndarray:
+def _has_place(plan: Plan, rules: PackingRules, labels: np.ndarray | None, suspects: np.ndarray) -> np.ndarray:
     stream, packed = plan.stream, plan.bins()[-1]
     zeros = np.zeros(len(stream.sizes), np.int64)
     offers = labelled(Offers(zeros, stream.sizes, stream.density, stream.turns, zeros), labels)

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from envs.packing.blocks import Puzzle, fillable_lengths
 from envs.packing.geometry import ORIENTATIONS
 from envs.packing.limits import STOP, WEIGHT, weight_limit
-from envs.packing.orders import BinType
-from envs.packing.plans import Plan
+from extras.pct.orders import BinType
+from extras.pct.planner.blocks import Puzzle, fillable_lengths
+from extras.pct.planner.plans import Plan
 
 
 class Kinds:

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from envs.packing.blocks import Puzzle, Style, carry_out, roll_out
-from envs.packing.simulator import Rules
-from envs.packing.stability import RULES
+from envs.packing.simulator import PackingRules
+from envs.packing.stability import STABILITY_RULES
+from extras.pct.planner.blocks import Puzzle, Style, carry_out, roll_out
 
 
 class Filling(NamedTuple):
@@ -22,9 +22,11 @@ class _Node(NamedTuple):
     choices: np.ndarray  # [width, 7] for the next move
 
 
-def beam_search(puzzle: Puzzle, rules: Rules, style: Style, width: int, is_time_up: Callable[[], bool]) -> Filling:
+def beam_search(
+    puzzle: Puzzle, rules: PackingRules, style: Style, width: int, is_time_up: Callable[[], bool]
+) -> Filling:
     """Each of `width` nodes tries `width` moves. A width of 1 is the greedy load, which is always finished."""
-    stability = RULES.index(rules.stability), float(rules.min_support)
+    stability = STABILITY_RULES.index(rules.stability), float(rules.min_support)
     best = Filling(0.0, np.zeros(0, np.int64), np.zeros((0, 6), np.int64))
     everything = min(puzzle.values @ puzzle.counts, _most_value(puzzle)) * (1 - 1e-12)
 

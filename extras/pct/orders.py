@@ -17,9 +17,7 @@ from common.files import read_text
 from envs.packing.geometry import ANY_WAY, ORIENTATIONS, STANDING_ON, UPRIGHT
 from envs.packing.limits import make_label
 from envs.packing.streams import MAX_BOXES, WEIGHTLESS, Stream
-from envs.packing.tables import SIDES, Row, number, read_table
-
-__all__ = ["MAX_STEPS", "Item", "Order", "number", "read_orders"]
+from extras.pct.tables import SIDES, Row, number, read_table
 
 MAX_STEPS = 10**15  # of the finest unit, along a side of the bin
 _MAX_BIN_TYPES = 100
@@ -129,11 +127,11 @@ def misfit(item: Item, turns: int, types: Sequence[BinType]) -> str | None:
     large_enough = [each for each in types if _fits(item, allowed, each)]
     if not large_enough:
         could_tip = any(_fits(item, ORIENTATIONS, each) for each in types)
-        cure = "let it tip over (upright = no, and a .csv plan)" if could_tip else "check the units"
+        advice = "let it tip over (upright = no, and a .csv plan)" if could_tip else "check the units"
         if types[0].id:
-            return f"{where}: {_product(item.size)} can never fit any of --bins: {cure}, or add a larger one"
+            return f"{where}: {_product(item.size)} can never fit any of --bins: {advice}, or add a larger one"
         bin_size = _product(types[0].size)
-        return f"{where}: {_product(item.size)} can never fit the bin of {bin_size}: {cure}, or enlarge --bin"
+        return f"{where}: {_product(item.size)} can never fit the bin of {bin_size}: {advice}, or enlarge --bin"
     if not any(each.max_weight is None or (item.weight or 0) <= each.max_weight for each in large_enough):
         return f"{where} alone weighs {item.weight}: raise {'max_weight' if types[0].id else '--max-weight'}"
     return None

@@ -11,16 +11,13 @@ import numpy as np
 
 from common.errors import UserError, require
 from common.messages import progress_bar
-from envs.packing.checker import InvalidBox, InvalidPlan, check_bin, check_limits
 from envs.packing.episodes import Chooser, Packed, play
 from envs.packing.limits import support
-from envs.packing.orders import BinType, Order, misfit
-from envs.packing.plan_files import write_plans
-from envs.packing.simulator import Bins, Offers, Rules
+from envs.packing.simulator import Bins, Offers, PackingRules
 from envs.packing.streams import WEIGHTLESS, Stream
-from envs.packing.tasks import check_scheme
-
-__all__ = ["Plan", "check_plan", "make_plans", "summarise", "write_plans"]
+from extras.pct.orders import BinType, Order, misfit
+from extras.pct.planner.checker import InvalidBox, InvalidPlan, check_bin, check_limits
+from extras.pct.tasks import check_scheme
 
 
 class Plan(NamedTuple):
@@ -69,7 +66,7 @@ class Plan(NamedTuple):
         return volume, self.price(), bins, room, height
 
 
-def empty_plan(order: Order, default_turns: int, rules: Rules) -> Plan:
+def empty_plan(order: Order, default_turns: int, rules: PackingRules) -> Plan:
     """With only the boxes that are already loaded, which come first in the order. They too must keep the rules."""
     stream, unit = order.to_stream(default_turns)
     nothing = np.zeros((0, 6), np.int64)
@@ -88,8 +85,8 @@ def empty_plan(order: Order, default_turns: int, rules: Rules) -> Plan:
             _check_boxes(plan, packed, stream.bin_size, rules, with_masses=is_weighed and _is_by_masses(rules))
         except InvalidBox as error:
             item = order.items[packed.item[error.index]]
-            cure = "correct the plan, or the flags"
-            raise UserError(f"{item.origin}, box {item.id} {error.fault}: {cure}") from None
+            advice = "correct the plan, or the flags"
+            raise UserError(f"{item.origin}, box {item.id} {error.fault}: {advice}") from None
         except InvalidPlan as error:
             raise UserError(f"in the bin of {order.items[packed.item[0]].origin}, {error}: correct the plan") from None
         bins.reset(0, stream.bin_size)
@@ -101,7 +98,7 @@ def empty_plan(order: Order, default_turns: int, rules: Rules) -> Plan:
 
 def make_plans(
     orders: Sequence[Order],
-    rules: Rules,
+    rules: PackingRules,
     choosers: Mapping[str, Chooser],
     default_turns: int,
     max_weight: Decimal | None = None,
@@ -119,7 +116,7 @@ def make_plans(
 
 
 def continued(
-    starts: Sequence[Plan], rules: Rules, name: str, choose: Chooser, max_weight: Decimal | None, **options: Any
+    starts: Sequence[Plan], rules: PackingRules, name: str, choose: Chooser, max_weight: Decimal | None, **options: Any
 ) -> list[Plan]:
     """The plans once the chooser of this name has packed the rest, in bins of one size."""
     streams = [start.stream for start in starts]
@@ -161,7 +158,7 @@ def require_possible(order: Order, default_turns: int, max_weight: Decimal | Non
                 require(is_light, f"{item.origin}, box {item.id} makes its bin too heavy: raise --max-weight")
 
 
-def check_plan(plan: Plan, rules: Rules, max_weight: Decimal | None = None) -> None:
+def check_plan(plan: Plan, rules: PackingRules, max_weight: Decimal | None = None) -> None:
     try:
         if len(set(plan.packed.item.tolist())) < len(plan.packed.item):
             raise InvalidPlan("a box is placed twice")
@@ -170,15 +167,15 @@ def check_plan(plan: Plan, rules: Rules, max_weight: Decimal | None = None) -> N
             if any(limit is not None and plan.weight(packed) > limit for limit in (max_weight, bin_type.max_weight)):
                 raise InvalidPlan("a bin is too heavy")
     except InvalidPlan as error:
-        cure = "use --stability conserving" if rules.stability == "original" else "please report this as a bug"
-        raise InvalidPlan(f"the plan for {plan.order.name} failed its check ({error}): {cure}") from None
+        advice = "use --stability conserving" if rules.stability == "original" else "please report this as a bug"
+        raise InvalidPlan(f"the plan for {plan.order.name} failed its check ({error}): {advice}") from None
 
 
-def _is_by_masses(rules: Rules) -> bool:
+def _is_by_masses(rules: PackingRules) -> bool:
     return rules.stability in ("conserving", "original")
 
 
-def _check_boxes(plan: Plan, packed: Packed, bin_size: np.ndarray, rules: Rules, with_masses: bool) -> None:
+def _check_boxes(plan: Plan, packed: Packed, bin_size: np.ndarray, rules: PackingRules, with_masses: bool) -> None:
     stream, items = plan.stream, [plan.order.items[i] for i in packed.item]
     steps = {size: [Fraction(x) / plan.unit for x in size] for size in {item.size for item in items}}
     sizes = np.array([steps[item.size] for item in items]).reshape(-1, 3)

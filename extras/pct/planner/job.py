@@ -1,53 +1,58 @@
 """From the flags that concern --items to checked plans."""
 
-from __future__ import annotations
-
 import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from decimal import Decimal
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from common.errors import require
 from common.messages import progress_bar, say
-from envs.packing import search
-from envs.packing.bin_choice import online_plan
 from envs.packing.episodes import Chooser
 from envs.packing.geometry import UPRIGHT
 from envs.packing.heuristics import QUICK_HEURISTICS
-from envs.packing.orders import Order, misfit, number, read_bin_types, read_orders
-from envs.packing.plan_files import require_distinct_names
-from envs.packing.plans import Plan, check_plan, continued, empty_plan, make_plans, require_possible
-from envs.packing.reasons import reasons_left_out
-from envs.packing.simulator import Rules
-from envs.packing.started import with_start
-from envs.packing.tasks import check_scheme
-
-if TYPE_CHECKING:
-    from envs.packing.jobs import EvalSettings
+from envs.packing.simulator import PackingRules
+from extras.pct.orders import Order, misfit, number, read_bin_types, read_orders
+from extras.pct.planner import search
+from extras.pct.planner.bin_choice import online_plan
+from extras.pct.planner.flags import PlannerArgs
+from extras.pct.planner.initial_load import with_initial_load
+from extras.pct.planner.plan_files import require_distinct_names
+from extras.pct.planner.plans import Plan, check_plan, continued, empty_plan, make_plans, require_possible
+from extras.pct.planner.reasons import reasons_left_out
+from extras.pct.tasks import check_scheme
 
 CROWDED = 300  # boxes in a bin
 _MOST_NOTES = 10  # on boxes that can never fit
 
 
 def plan_file(
-    args: EvalSettings, turns: int, rules: Rules, choosers: Mapping[str, Chooser], policy: str
+    args: PlannerArgs,
+    turns: int,
+    rules: PackingRules,
+    choosers: Mapping[str, Chooser],
+    policy: str,
+    compare: bool,
+    seed: int,
+    lookahead: int,
 ) -> dict[str, list[Plan]]:
-    """Each chooser's plan for each order. Those under the name `policy` are the answer, and have been checked."""
+    """Each chooser's plan for each order. Those under the name `policy` are the answer, and have been checked.
+
+    `compare`, `seed` and `lookahead` are the flags of those names.
+    """
     if args.any_order:
         search.warm_up(rules, [choosers[name] for name in ("trained", "dbl", policy) if name in choosers])
     began = time.monotonic()
-    job = _Job(args, turns, rules)
+    job = _Job(args, turns, rules, seed, lookahead)
     orders = job.read()
     rivals = {name: choosers[name] for name in (_rivals(orders) if policy == "best" else [policy])}
 
     plans = {}
-    if args.compare or not args.any_order:
-        plans = job.in_file_order(orders, choosers if args.compare else rivals)
+    if compare or not args.any_order:
+        plans = job.in_file_order(orders, choosers if compare else rivals)
     if args.any_order:
-        plans[policy] = job.in_any_order(orders, rivals, (time.monotonic() - began) * (not args.compare))
+        plans[policy] = job.in_any_order(orders, rivals, (time.monotonic() - began) * (not compare))
     else:
         if policy == "best":
             plans[policy] = [min(each, key=Plan.rank) for each in zip(*plans.values(), strict=True)]
@@ -70,9 +75,10 @@ def _rivals(orders: Sequence[Order]) -> tuple[str, ...]:
 
 
 class _Job:
-    def __init__(self, args: EvalSettings, turns: int, rules: Rules) -> None:
+    def __init__(self, args: PlannerArgs, turns: int, rules: PackingRules, seed: int, lookahead: int) -> None:
         self._args, self._turns, self._rules = args, turns, rules
-        self._options = dict(seed=args.seed, lookahead=args.lookahead, on_full=args.on_full)
+        self._seed = seed
+        self._options = dict(seed=seed, lookahead=lookahead, on_full=args.on_full)
         self.max_weight = (
             None if args.max_weight is None else number(args.max_weight, "--max-weight", zero_allowed=True)
         )
@@ -81,11 +87,11 @@ class _Job:
         args = self._args
         orders = read_orders(Path(args.items or ""), args.bin, args.order)
         if args.bins:
-            types, notices = read_bin_types(Path(args.bins), orders[0].units)
+            types, notices = read_bin_types(args.bins, orders[0].units)
             largest = tuple(map(max, zip(*(each.size for each in types), strict=True)))
             changes = dict(bin_size=largest, bin_types=types, notices=orders[0].notices + notices)
             orders = [order._replace(**changes) for order in orders]  # type: ignore[arg-type]
-        if args.plan and Path(args.plan).suffix.lower() == ".json":
+        if args.plan and args.plan.suffix.lower() == ".json":
             require_distinct_names(orders)
             require(not args.start_from, "a .json plan cannot say how the boxes of --start-from lie: write a .csv plan")
             orders = [self._upright(order) for order in orders]
@@ -93,7 +99,7 @@ class _Job:
             orders = [self._skipping_misfits(order) for order in orders]
         if args.start_from:
             require(len(orders) == 1, f"--start-from continues one order, and {args.items} has several: add --order")
-            orders = [with_start(orders[0], Path(args.start_from))]
+            orders = [with_initial_load(orders[0], args.start_from)]
         for notice in dict.fromkeys(notice for order in orders for notice in order.notices):
             say(notice)
         return orders
@@ -133,7 +139,7 @@ class _Job:
             for start in progress_bar(iterable=starts, unit="order", delay=1):
                 types, one_bin = start.order.types(self.max_weight), args.on_full != "new-bin"
                 searcher = search.Search(start, self._rules, types, one_bin, time.monotonic() + seconds, interrupted)
-                plans.append(searcher.run(partial(self._paced, rivals), partial(self._paced, proposer), args.seed))
+                plans.append(searcher.run(partial(self._paced, rivals), partial(self._paced, proposer), self._seed))
         return plans
 
     def _start(self, order: Order) -> Plan:

@@ -18,14 +18,14 @@ import numpy as np
 
 from common import machine
 from common.messages import say
-from envs.packing.beam import beam_search
-from envs.packing.bin_choice import bin_after_bin
-from envs.packing.blocks import BACK_TO_FRONT, LOWEST, LOWEST_IN_ROWS, NEAREST_CORNER, Style
 from envs.packing.episodes import Chooser
-from envs.packing.kinds import Kinds
-from envs.packing.orders import BinType, Item, Order
-from envs.packing.plans import Plan, check_plan, continued, empty_plan
-from envs.packing.simulator import Rules
+from envs.packing.simulator import PackingRules
+from extras.pct.orders import BinType, Item, Order
+from extras.pct.planner.beam import beam_search
+from extras.pct.planner.bin_choice import bin_after_bin
+from extras.pct.planner.blocks import BACK_TO_FRONT, LOWEST, LOWEST_IN_ROWS, NEAREST_CORNER, Style
+from extras.pct.planner.kinds import Kinds
+from extras.pct.planner.plans import Plan, check_plan, continued, empty_plan
 
 _MAX_WIDTH = 300  # which only small orders reach, and then the search ends early
 _PATIENCE = 2.0  # seconds that the plans in the file's sequence are given at any limit
@@ -57,7 +57,7 @@ def ctrl_c_ends_the_search() -> Iterator[threading.Event]:
         signal.signal(signal.SIGINT, usual)
 
 
-def warm_up(rules: Rules, choosers: Sequence[Chooser]) -> None:
+def warm_up(rules: PackingRules, choosers: Sequence[Chooser]) -> None:
     """Load the compiled code, so that it takes none of the time limit."""
     size = (Decimal(1),) * 3
     start = empty_plan(Order("", [Item("", size, None, None, "", stop=1)] * 2, (*size[:2], Decimal(2))), 1, rules)
@@ -70,7 +70,7 @@ class Search:
     def __init__(
         self,
         start: Plan,
-        rules: Rules,
+        rules: PackingRules,
         types: Sequence[BinType],
         one_bin: bool,
         deadline: float,  # by time.monotonic

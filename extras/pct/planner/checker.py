@@ -8,8 +8,6 @@ import numpy as np
 
 from common.errors import UserError
 
-__all__ = ["InvalidPlan", "check_bin", "in_equilibrium"]
-
 _VERTICAL_SIDE = (2, 2, 0, 0, 1, 1)  # for each bit of a mask of orientations
 
 

@@ -7,9 +7,9 @@ from decimal import Decimal
 import numpy as np
 
 from envs.packing.episodes import Chooser, Packed, play
-from envs.packing.orders import BinType
-from envs.packing.plans import Plan, weights_of
-from envs.packing.simulator import Rules
+from envs.packing.simulator import PackingRules
+from extras.pct.orders import BinType
+from extras.pct.planner.plans import Plan, weights_of
 
 # Loads a bin of this type and number from the boxes that are left. Returns their positions, and their placements.
 Fill = Callable[[BinType, int, np.ndarray], tuple[np.ndarray, np.ndarray]]
@@ -62,7 +62,7 @@ def bin_after_bin(
 
 
 def online_plan(
-    start: Plan, types: Sequence[BinType], rules: Rules, choose: Chooser, options: Mapping[str, object]
+    start: Plan, types: Sequence[BinType], rules: PackingRules, choose: Chooser, options: Mapping[str, object]
 ) -> Plan:
     """Boxes come in the file's order. The options are those of `episodes.play`."""
     labels = start.order.labels() if start.order.has_limits else None

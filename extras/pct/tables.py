@@ -56,8 +56,8 @@ class Row(NamedTuple):
     def whole(self, name: str) -> int | None:
         cell = self.cells.get(name, "")
         digits = re.fullmatch(r"(\d{1,15})([.,]00?)?", cell)
-        cure = "make it a whole number, without a thousands mark"
-        require(digits or not cell, f"{self.where}: the {name} is {cell}: {cure}")
+        advice = "make it a whole number, without a thousands mark"
+        require(digits or not cell, f"{self.where}: the {name} is {cell}: {advice}")
         return int(digits[1]) if digits else None
 
     def answer(self, name: str) -> bool | None:
