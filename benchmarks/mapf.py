@@ -1,4 +1,4 @@
-"""The figures in docs/mapf.md. Time on an idle machine. DATA holds the folders movingai/ and pogema/ (see that page).
+"""Path finding's figures. Time on an idle machine. DATA holds the folders movingai/ and pogema/ (see README.md).
 
 python benchmarks/mapf.py simulator --data DATA
 python benchmarks/mapf.py paper-network
@@ -32,12 +32,12 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import mapf_ppo_ray as mapf
 from common import machine
-from common.ray_tools import connect_to_ray
 from common.torch_tools import snapshot
 from envs.mapf import baselines
 from envs.mapf.files import read_map
 from envs.mapf.maps import place
-from envs.mapf.worlds import Rules, Worlds
+from envs.mapf.worlds import GridRules, Worlds
+from extras.mapf import plan_cluster
 
 _MAPS = "random-32-32-10", "random-32-32-20", "room-32-32-4", "maze-32-32-2", "warehouse-10-20-10-2-1"
 _CROWDS = (_MAPS[1], 400), (_MAPS[2], 341), (_MAPS[3], 200), (_MAPS[3], 333), (_MAPS[4], 400)
@@ -62,7 +62,7 @@ def simulator(data: Path, count: int = 16, steps: int = 128) -> dict[str, Any]:
     """Steps of a world per second on one core, with observations, partners and blocking, under noisy greedy moves."""
     walls, rng, results = read_map(data / "movingai" / "random-32-32-10.map"), np.random.default_rng(0), {}
     for agents in (8, 32, 128):
-        worlds, clock = Worlds.of([place(rng, walls, agents) for _ in range(count)], Rules(), rng), []
+        worlds, clock = Worlds.of([place(rng, walls, agents) for _ in range(count)], GridRules(), rng), []
         for _ in range(steps + 1):  # the first compiles
             merit, svo = baselines.noisy_greedy(worlds, rng)
             action, began = merit.argmax(-1), time.perf_counter()
@@ -84,7 +84,7 @@ def paper_network(minibatches: int = 4) -> dict[str, Any]:
         clock = [time.perf_counter()]
         batch = worker.run_task(weights, {}, 0, 0).batch
         clock.append(time.perf_counter())
-        mapf.ppo_update(args, network, optimizer, batch, 0, lambda _: None)
+        mapf.ppo_update(args, network, optimizer, batch, 0)
         clock.append(time.perf_counter())
     acting, minibatch = 256 / (clock[1] - clock[0]), (clock[2] - clock[1]) / minibatches
     seconds = paper.iteration_steps / acting / machine.cores() + paper.update_epochs * paper.num_minibatches * minibatch
@@ -96,13 +96,13 @@ def ray_workers(iterations: int = 40) -> dict[str, Any]:
     results = {}
     for count in (0, 1, 2):
         args = mapf.Args(preset="cpu", num_workers=count)
-        weights = snapshot(params=mapf.build_network(args))
+        network = mapf.build_network(args)
         tasks: list[Any] = [{}] * args.num_tasks
-        with connect_to_ray(None, count, mapf.estimate_memory(args).object_store, Path(mapf.__file__)) as ray:
-            workers = mapf.start_workers(args, ray)
+        with plan_cluster(args, mapf.ActorCritic, network.device, mapf.__file__) as cluster:
+            workers = mapf.start_workers(args, cluster)
             clock = []
             for iteration in range(iterations + 1):  # the first starts the workers
-                played = mapf.collect_rollouts(ray, workers, weights, tasks, iteration, tick=lambda _: None)
+                played = mapf.collect_rollouts(cluster, workers, network, tasks, iteration)
                 tasks = [result.task_state for result in played]
                 clock.append(time.perf_counter())
         results[f"{count} workers"] = iterations * args.iteration_steps / (clock[-1] - clock[0])

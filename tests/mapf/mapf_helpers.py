@@ -1,18 +1,23 @@
 """Small worlds for the path-finding tests, and the slow, obvious version of each rule."""
 
+import re
 from collections import deque
 from itertools import combinations
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
 from hypothesis import strategies as st
 
-from envs.mapf.maps import Instance, place
-from envs.mapf.worlds import Observation, Rules, Worlds
-from mapf_ppo_ray import ActorCritic, Args
+import mapf_ppo_ray as mapf
+from common.torch_tools import snapshot
+from envs.mapf.instances import Instance
+from envs.mapf.maps import place
+from envs.mapf.worlds import GridRules, Observation, Worlds
+from extras.mapf import tree_map
 
-DATA = Path(__file__).parent / "data" / "mapf"
+DATA = Path(__file__).parents[1] / "data" / "mapf"
 MOVES = [(0, 0), (0, 1), (1, 0), (0, -1), (-1, 0)]
 
 
@@ -21,7 +26,7 @@ def instance(grid, starts, goals):
 
 
 def world(of, **rules):
-    return Worlds.of([of], Rules(**rules), np.random.default_rng(0))
+    return Worlds.of([of], GridRules(**rules), np.random.default_rng(0))
 
 
 def positions(worlds):
@@ -34,10 +39,44 @@ def with_means(levels):
     return np.concatenate([1 - share, np.zeros((1, len(levels), 8), np.float32), share], -1)
 
 
+def smoke(**changes):
+    return mapf.Args(**dict(preset="smoke", num_workers=0, num_threads=1, total_timesteps=10_000) | changes)
+
+
+def played(args, iteration=0, task=0):
+    """A new network, and one of its rollouts as tensors."""
+    worker = mapf.RolloutWorker(args)
+    result = worker.run_task(snapshot(params=worker.network), {}, iteration, task)
+    return worker.network, tree_map(torch.as_tensor, result.batch)
+
+
+def gradient_of(network):
+    """Takes it out of the network."""
+    gradient = torch.cat([x.grad.flatten() for x in network.parameters()])
+    network.zero_grad()
+    return gradient
+
+
+def _recorded_name(name):
+    """The weights behind network_forward.npz were drawn in the order of these names."""
+    name = re.sub(r"layers\.(\d)\.", r"layers.0\1.", name.removeprefix("backbone."))
+    for part, recorded in dict(
+        observation_encoder="sight",
+        message_encoder="listen",
+        semantic_transformer="summary",
+        self_attention="among",
+        cross_attention="across",
+    ).items():
+        name = name.replace(part, recorded)
+    return name
+
+
 def paper_network_and_inputs():
     """The weights and inputs for which network_forward.npz holds the original's outputs."""
-    network, rng = ActorCritic(Args(), vector_size=4), np.random.RandomState(0)  # this generator's stream never changes
-    for name, weight in sorted(network.state_dict().items()):
+    with mock.patch.object(mapf, "VECTOR_SIZE", 4):
+        network = mapf.ActorCritic(mapf.Args())
+    rng = np.random.RandomState(0)  # this generator's stream never changes
+    for name, weight in sorted(network.state_dict().items(), key=lambda item: _recorded_name(item[0])):
         is_gain = weight.ndim == 1 and name.endswith("weight")
         spread = 0.1 if weight.ndim == 1 else 1.0 if "positions" in name else (1.5 / weight[0].numel()) ** 0.5
         weight.copy_(torch.from_numpy(is_gain + spread * rng.standard_normal(weight.shape)))

@@ -15,7 +15,10 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import mapf_ppo_ray as mapf
 from common import machine
 from common.checkpoint import load_checkpoint, save_checkpoint
-from envs.mapf import jobs
+from extras.mapf import memory_estimate
+from extras.mapf.planner import jobs
+
+BUNDLED = mapf.EvalArgs().bundled_policy
 
 
 @pytest.fixture
@@ -126,7 +129,7 @@ def test_no_output_replaces_an_input_a_runs_file_or_a_read_only_file(command, tm
     write_instance(tmp_path, ["..."], "0 0 2 0")
     assert command("--preset smoke --network small --total-timesteps 48 --num-workers 0 --run-dir run")[0] == 0
     for name in ("my.safetensors", "weights"):
-        shutil.copy(mapf._PRETRAINED, name)
+        shutil.copy(BUNDLED, name)
     (tmp_path / "set.jsonl").write_text(json.dumps(dict(grid=[".."], starts=[[0, 0]], goals=[[0, 1]])))
     (tmp_path / "map.gif").hardlink_to(tmp_path / "m.map")
     (tmp_path / "locked.gif").touch(0o444)
@@ -148,8 +151,10 @@ def test_no_output_replaces_an_input_a_runs_file_or_a_read_only_file(command, tm
 
 @pytest.mark.parametrize("weight", [np.nan, np.inf, 3e38])
 def test_weights_that_give_nan_are_never_scored(weight, command, tmp_path):
-    checkpoint = load_checkpoint(mapf._PRETRAINED, "mapf")
-    checkpoint.tensors["params/merge.weight"] = np.full_like(checkpoint.tensors["params/merge.weight"], weight)
+    checkpoint = load_checkpoint(BUNDLED, "mapf")
+    checkpoint.tensors["params/backbone.merge.weight"] = np.full_like(
+        checkpoint.tensors["params/backbone.merge.weight"], weight
+    )
     save_checkpoint(tmp_path / "ruined.safetensors", checkpoint)
     status, out, err = command("eval --checkpoint ruined.safetensors --episodes 2 --max-steps 3 --plan p.txt")
     assert (status, out) == (2, "") and "finite" in err and not (tmp_path / "p.txt").exists()
@@ -169,7 +174,8 @@ def test_an_error_in_a_rollout_keeps_its_traceback_and_the_last_iteration(tmp_pa
 
 def test_the_memory_estimate_counts_the_networks_activations(command, monkeypatch):
     monkeypatch.setattr(machine, "free_memory", lambda: 8 * 2**30)
-    mapf.estimate_memory(mapf.Args(view=31, width=512, num_agents=1, num_envs=2)).require_free(local_workers=0)
+    fitting = mapf.Args(view=31, width=512, num_agents=1, num_envs=2)
+    memory_estimate.estimate(fitting, mapf.ActorCritic).require_free(local_workers=0)
     status, _, err = command("--view 31 --width 1024 --num-workers 0")  # the weights and rollouts need 3 GiB
     assert status == 2 and "GiB" in err and "--view" in err
 
@@ -212,6 +218,7 @@ def test_the_bundled_policy_beats_the_baselines():
     ("words", "named"),
     [
         ("--view 4", "--view"),
+        ("--update-epochs 1e9", "--update-epochs"),
         ("--maps cave", "--maps"),
         ("--sides 30 10", "--sides"),
         ("--density 0 1", "--density"),
@@ -224,7 +231,7 @@ def test_the_bundled_policy_beats_the_baselines():
         ("--learning-rate nan", "--learning-rate"),
         ("--num-envs 100000 --num-steps 100000 --total-timesteps 1e12", "GiB"),
         ("--num-workers 0 --load-model nowhere", "no checkpoint"),
-        (f"--num-workers 0 --load-model {mapf._PRETRAINED} --view 7", "--view is 7, but --load-model"),
+        (f"--num-workers 0 --load-model {BUNDLED} --view 7", "--view is 7, but --load-model"),
         ("--preset smoke", "pip install ray"),
         ("eval --scen s.scen", "--map"),
         ("eval --map nowhere.map", "nowhere.map"),

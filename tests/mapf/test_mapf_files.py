@@ -10,11 +10,12 @@ from mapf_helpers import crowds, instance
 from numpy.testing import assert_array_equal
 
 from common.errors import UserError
-from envs.mapf import baselines, validator
+from envs.mapf import baselines
 from envs.mapf.files import read_instances, read_map, read_scenario
-from envs.mapf.plans import read_plan, write_plan
-from envs.mapf.solving import Solver
-from envs.mapf.worlds import Rules
+from envs.mapf.worlds import GridRules
+from extras.mapf.planner import validator
+from extras.mapf.planner.plans import read_plan, write_plan
+from extras.mapf.planner.solving import Solver
 
 MAP = "type octile\nheight 3\nwidth 5\nmap\n.T..@\n..GW.\nS.O..\n"
 WALLS = instance([".@..@", "...@.", "..@.."], [], []).walls
@@ -174,7 +175,7 @@ def test_plans_are_written_in_the_published_formats(saved):
 
 @given(crowd=crowds())
 def test_a_plan_survives_both_formats(saved, crowd):
-    plan, path = next(Solver(baselines.noisy_greedy, Rules(), 9).solve([crowd[0]])).plan, saved("")
+    plan, path = next(Solver(baselines.noisy_greedy, GridRules(), 9).solve([crowd[0]])).plan, saved("")
     for layout in ("by-step", "by-agent"):
         write_plan(path, plan, layout)
         read = read_plan(path)

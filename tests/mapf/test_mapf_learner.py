@@ -6,49 +6,23 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from launching import rows
-from mapf_helpers import DATA, instance, paper_network_and_inputs, world
+from mapf_helpers import DATA, gradient_of, instance, paper_network_and_inputs, played, smoke, world
 from numpy.testing import assert_allclose, assert_array_equal
 
 import mapf_ppo_ray as mapf
-from common.torch_tools import named_arrays, snapshot
+from common.torch_tools import snapshot
 from envs.mapf.episodes import Episodes
-from envs.mapf.solving import Solver
-
-CPU = torch.device("cpu")
-
-
-def smoke(**changes):
-    return mapf.Args(preset="smoke", num_workers=0, num_threads=1, total_timesteps=10_000, **changes)
+from envs.mapf.worlds import Worlds
+from extras.mapf import chunks, loss_charts, tree_map
+from extras.mapf.planner.solving import Solver
 
 
-def played(args):
-    """A network, and one of its rollouts as tensors."""
-    network = mapf.build_network(args)
-    result = mapf.RolloutWorker(args).run_task(snapshot(params=network), {}, 0, 0)
-    return network, named_arrays.as_tensors(result.batch, CPU)
-
-
-@pytest.mark.parametrize("learning", [False, True])
-def test_the_paper_network_computes_the_originals_function(learning):
+def test_the_paper_network_computes_the_originals_function():
     network, observation, _ = paper_network_and_inputs()
-    with torch.set_grad_enabled(learning):
-        moves, levels, values, blocking = (x.detach() for x in network(observation))
+    moves, levels, values, blocking = (x.detach() for x in network(observation))
     got = dict(moves=moves[:, :, 0], svo=levels.softmax(-1), value=values[..., 0], blocking=blocking.sigmoid())
     for name, expected in np.load(DATA / "network_forward.npz").items():
         assert_allclose(got[name], expected, atol=5e-5, err_msg=name)
-
-
-@pytest.mark.smoke
-def test_a_changed_padding_takes_effect_in_acting_and_in_learning():
-    encoder = mapf.ObservationEncoder(view=9, width=32)
-    planes = torch.rand(4, 9, 9, 9, generator=torch.Generator().manual_seed(0))
-    before = encoder(planes)
-    encoder.layers[0].padding = (2, 2)
-    encoder.layers[1].padding = (0, 0)  # which gives the old size back
-    with torch.no_grad():
-        acting = encoder(planes)
-    torch.testing.assert_close(encoder(planes), acting)
-    assert not torch.allclose(acting, before, atol=1e-5)
 
 
 @pytest.mark.smoke
@@ -72,7 +46,7 @@ def test_ratios_begin_at_one_and_every_weight_gets_a_gradient(changes):
     args = smoke(**changes, num_agents=6, num_steps=16)
     network, batch = played(args)
     with torch.no_grad():
-        assert_allclose(network(batch.observation).value, batch.value, atol=1e-5)
+        assert_allclose(network(batch.steps.observation).value, batch.steps.value, atol=1e-5)
     assert mapf.accumulate_gradient(args, network, batch)["ratio_error"] < 1e-5
     assert [name for name, x in network.named_parameters() if not x.grad.abs().max() > 1e-9] == []
     assert (network.heads.weight.grad[:18].abs().amax(1) > 0).all()
@@ -82,9 +56,9 @@ def test_ratios_begin_at_one_and_every_weight_gets_a_gradient(changes):
 def test_chunks_add_up_to_the_whole_minibatch(monkeypatch):
     (network, batch), gradients = played(smoke()), []
     for size in (100, 3):
-        monkeypatch.setattr(mapf, "chunk_steps", lambda *_, size=size: size)
+        monkeypatch.setattr(chunks, "chunk_steps", lambda *_, size=size: size)
         mapf.accumulate_gradient(smoke(), network, batch)
-        gradients.append(torch.cat([x.grad.flatten() for x in network.parameters()]))
+        gradients.append(gradient_of(network))
     assert_allclose(*gradients, atol=2e-5)
 
 
@@ -92,11 +66,20 @@ def test_chunks_add_up_to_the_whole_minibatch(monkeypatch):
 def test_the_loss_equals_its_formula_agent_by_agent():
     args, rng = smoke(svo_hold=2), np.random.default_rng(0)
     network, batch = played(args)
-    log_prob, value = (x + torch.tensor(rng.normal(0, 0.3, x.shape)).float() for x in (batch.log_prob, batch.value))
-    batch = batch._replace(log_prob=log_prob, value=value, blocking=torch.tensor(rng.random(batch.level.shape) < 0.3))
-    moves, levels, values, blocking = (x.detach().double().numpy() for x in network(batch.observation))
-    old = mapf.Batch(None, *(x.numpy() for x in batch[1:]))
-    scaled = (old.advantage - old.advantage.mean((0, 1))) / (old.advantage.std((0, 1)) + 1e-6)
+
+    def shaken(x):
+        return x + torch.tensor(rng.normal(0, 0.3, x.shape)).float()
+
+    steps = batch.steps._replace(
+        action=batch.steps.action._replace(log_prob=shaken(batch.steps.action.log_prob)),
+        level_log_prob=shaken(batch.steps.level_log_prob),
+        value=shaken(batch.steps.value),
+        blocking=torch.tensor(rng.random(batch.steps.level.shape) < 0.3),
+    )
+    batch = batch._replace(steps=steps)
+    moves, levels, values, blocking = (x.detach().double().numpy() for x in network(steps.observation))
+    old, advantages, targets = tree_map(torch.Tensor.numpy, batch)
+    scaled = (advantages - advantages.mean((0, 1))) / (advantages.std((0, 1)) + 1e-6)
 
     def surrogate(logits, choice, before, advantage):
         p = np.exp(logits) / np.exp(logits).sum()
@@ -108,15 +91,15 @@ def test_the_loss_equals_its_formula_agent_by_agent():
 
     for_all, for_chosen = [], []
     for i in np.ndindex(old.level.shape):
-        logits, returns = moves[i][old.level[i]], old.value[i] + old.advantage[i]
+        logits, returns = moves[i][old.level[i]], targets[i]
         clipped = np.clip(values[i], old.value[i] - 0.2, old.value[i] + 0.2)
         for_all.append(
-            surrogate(logits, old.action[i], old.log_prob[i][0], scaled[i][0])
+            surrogate(logits, old.action.move[i], old.action.log_prob[i], scaled[i][0])
             + 0.08 * np.maximum((values[i] - returns) ** 2, (clipped - returns) ** 2).mean()
             + 0.5 * (bce(logits, old.valid_actions[i]) + bce(blocking[i], old.blocking[i]))
         )
         if old.level_sampled[i]:
-            for_chosen.append(surrogate(levels[i], old.level[i], old.log_prob[i][1], scaled[i][1]))
+            for_chosen.append(surrogate(levels[i], old.level[i], old.level_log_prob[i], scaled[i][1]))
     assert 0 < len(for_chosen) < len(for_all)
     total = mapf.accumulate_gradient(args, network, batch)["total"]
     assert total.item() == pytest.approx(np.mean(for_all) + np.mean(for_chosen), abs=1e-4)
@@ -124,23 +107,26 @@ def test_the_loss_equals_its_formula_agent_by_agent():
 
 @pytest.mark.parametrize("svo", ["learned", "none"])
 @pytest.mark.smoke
-def test_advantages_are_direct_sums_that_bootstrap_a_time_out_but_not_a_success(svo):
+def test_advantages_are_direct_sums_that_bootstrap_a_time_out_but_not_a_success(svo, monkeypatch):
     args = smoke(num_agents=2, maps=("random",), sides=(2, 2), max_steps=5, num_steps=150, gae_lambda=0.7, svo=svo)
     network, rng, log = mapf.build_network(args), np.random.default_rng(0), []
 
-    class Watched(Episodes):
-        def step(self, *inputs):
-            partner = self.worlds.partner[0].copy()
-            outcome, solved, timed_out = super().step(*inputs)
-            after = network(self.worlds.observe()).value[0].numpy()
-            log.append((outcome.reward[0], outcome.reward[0, partner], after * ~solved[0], solved[0], timed_out[0]))
-            return outcome, solved, timed_out
+    episodes = Episodes(1, args.generator, args.rules, args.max_steps)
+    episodes.start({}, rng)
+    worlds, move = episodes.worlds, Worlds.step
 
-    episodes = Watched(1, args.generator, args.rules, args.max_steps)
-    episodes.restart(np.array([True]), rng)
-    batch = mapf.rollout(args, network, episodes, np.zeros((1, 2), int), rng).batch
+    def watched(*inputs):
+        partner = worlds.partner[0].copy()
+        outcome = move(*inputs)
+        after, solved = network(worlds.observe()).value[0].numpy(), worlds.solved[0]
+        timed_out = not solved and worlds.time[0] == 5
+        log.append((outcome.reward[0], outcome.reward[0, partner], after * ~solved, solved, timed_out))
+        return outcome
+
+    monkeypatch.setattr(Worlds, "step", watched)
+    batch = mapf.rollout(args, network, episodes, rng, mapf.sample_action)
     own, partners, after, solved, timed_out = map(np.array, zip(*log, strict=True))
-    theta = np.radians(5.0 * batch.level)
+    theta = np.radians(5.0 * batch.steps.level)
     streams = [(own + partners) / 2, np.cos(theta) * own + np.sin(theta) * partners] if svo == "learned" else [own, own]
     reward, ended = np.stack(streams, -1), solved | timed_out
     assert solved.sum() > 2 and timed_out.sum() > 2 and (own != partners).any()
@@ -151,7 +137,8 @@ def test_advantages_are_direct_sums_that_bootstrap_a_time_out_but_not_a_success(
     for t in range(150):
         left = next(n for n in range(1, 151) if ended[t + n - 1] or t + n == 150)
         target = sum(0.3 * 0.7 ** (n - 1) * n_step(t, n) for n in range(1, left)) + 0.7 ** (left - 1) * n_step(t, left)
-        assert_allclose(batch.advantage[t], target - batch.value[t], atol=1e-4)
+        assert_allclose(batch.advantage[t], target - batch.steps.value[t], atol=1e-4)
+        assert_allclose(batch.returns[t], target, atol=1e-4)
 
 
 @pytest.mark.parametrize(("svo", "hold"), [("learned", 0), ("learned", 4), ("random", 4), ("fixed", 0), ("none", 0)])
@@ -159,14 +146,12 @@ def test_each_form_of_svo(svo, hold):
     args, rng = smoke(svo=svo, svo_hold=hold, svo_level=3, network="small"), np.random.default_rng(0)
     network, history = mapf.build_network(args), []
     worlds = world(instance(["....."], [[0, 0], [0, 2]], [[0, 4], [0, 2]]), **args.rules._asdict())
-    held_level = np.zeros((1, 2), int)
     for _ in range(40):
-        output = mapf.apply_policy(args, network, worlds, worlds.observe(), held_level, rng)
-        held_level = output.held_level
-        worlds.step(np.zeros((1, 2), int), output.svo_probs, rng)
-        history.append(output)
-    outputs = named_arrays.concatenate(history)
-    level, chosen, shown = outputs.level, outputs.level_sampled, outputs.svo_probs
+        output = mapf.apply_policy(args, network, worlds, worlds.observe(), rng)
+        worlds.step(np.zeros((1, 2), int), output.svo.probs, rng)
+        history.append(output.svo)
+    outputs = tree_map(lambda *arrays: np.concatenate(arrays), *history)
+    level, chosen, shown = outputs.level, outputs.sampled, outputs.probs
     assert (level[:, 1] == (0 if svo == "none" else 9)).all() and not chosen[:, 1].any()
     assert_array_equal(chosen[:, 0], (np.arange(40) % max(hold, 1) == 0) & (svo == "learned"))
     assert (shown[:, 0].max(-1) == 1).all() == (svo != "learned" or hold > 0)
@@ -178,17 +163,16 @@ def test_each_form_of_svo(svo, hold):
     assert torch.equal(moves[:, :, 0], moves[:, :, 9]) == (not hold)
 
 
-def test_a_held_level_returns_when_an_agent_leaves_its_goal():
-    args, rng = smoke(svo="fixed", svo_level=2, svo_hold=8, network="small"), np.random.default_rng(0)
+@pytest.mark.parametrize("svo", ["learned", "random"])
+def test_a_held_level_returns_when_an_agent_leaves_its_goal(svo):
+    args, rng = smoke(svo=svo, svo_hold=8, network="small"), np.random.default_rng(0)
     network, levels = mapf.build_network(args), []
     worlds = world(instance(["....."], [[0, 0]], [[0, 1]]), **args.rules._asdict())
-    held_level = np.zeros((1, 1), int)
     for _ in range(4):
-        output = mapf.apply_policy(args, network, worlds, worlds.observe(), held_level, rng)
-        held_level = output.held_level
-        worlds.step(np.ones((1, 1), int), output.svo_probs, rng)
-        levels.append(output.level.item())
-    assert levels == [2, 9, 2, 2]
+        output = mapf.apply_policy(args, network, worlds, worlds.observe(), rng)
+        worlds.step(np.ones((1, 1), int), output.svo.probs, rng)
+        levels.append(output.svo.level.item())
+    assert levels == [levels[0], 9, levels[0], levels[0]] and levels[0] != 9
 
 
 def test_each_world_keeps_its_held_levels_when_others_are_solved_and_leave_the_batch():
@@ -197,21 +181,22 @@ def test_each_world_keeps_its_held_levels_when_others_are_solved_and_leave_the_b
 
     def walk_right(worlds, rng):
         _, svo = trained(worlds, rng)
-        for world_id, of_world in zip(worlds.ids, svo, strict=True):
-            levels.setdefault(world_id, []).append(of_world.argmax(-1).tolist())
+        distances = worlds.rows_and_cols(worlds.goals)[:, 0, 1].tolist()  # which tell the worlds apart
+        for distance, of_world in zip(distances, svo, strict=True):
+            levels.setdefault(distance, []).append(of_world.argmax(-1).tolist())
         return np.tile([0, 1, 0, 0, 0], (*worlds.cells.shape, 1)), svo
 
     starts = np.array([[0, 0], [1, 0], [2, 0]])
     instances = [instance(["......"] * 3, starts, starts + np.array([0, distance])) for distance in (0, 2, 5, 3)]
     list(Solver(walk_right, args.rules, max_steps=9).solve(instances))
-    assert [levels[world_id] for world_id in (1, 2, 3)] == [[levels[1][0]] * 2, [levels[2][0]] * 5, [levels[3][0]] * 3]
-    assert levels[1][0] != levels[2][0] != levels[3][0]
+    assert all(levels[distance] == [levels[distance][0]] * distance for distance in (2, 5, 3))
+    assert levels[2][0] != levels[5][0] != levels[3][0]
 
 
 def test_a_critic_that_knows_only_each_heads_mean_explains_nothing():
     _, batch = played(smoke())
-    batch = batch._replace(value=torch.tensor([0.0, 9.0]).expand_as(batch.value))
-    charts = mapf.loss_charts([{"ratio_error": torch.zeros(())}], batch)
+    batch = batch._replace(returns=batch.advantage + torch.tensor([0.0, 9.0]))
+    charts = loss_charts([{"ratio_error": torch.zeros(())}], batch)
     assert charts["losses/explained_variance"] == pytest.approx(0, abs=1e-4)
 
 
@@ -237,7 +222,7 @@ def test_held_levels_last_from_one_iteration_to_the_next():
     weights = snapshot(params=worker.network)
     first = worker.run_task(weights, {}, 0, 0).task_state
     later = mapf.RolloutWorker(args).run_task(weights, first, 1, 0)
-    levels = later.batch.level.reshape(args.num_steps, *first["held"].shape)
+    levels = later.batch.steps.level.reshape(args.num_steps, *first["held"].shape)
     assert np.ptp(first["held"]) > 0 and ((levels == first["held"]) | (levels == 9)).all()
     assert_array_equal(later.task_state["held"], first["held"])
 

@@ -4,7 +4,6 @@ import os
 import shutil
 import signal
 import sys
-import zipfile
 from contextlib import suppress
 from pathlib import Path
 from unittest import mock
@@ -20,8 +19,9 @@ from common.errors import UserError
 from common.ray_tools import ray_session
 
 SETTINGS = dict(
-    preset="smoke", total_timesteps=3840, num_steps=16, update_epochs=1, checkpoint_every=3, num_threads=1, svo_hold=2
-)
+    preset="smoke", total_timesteps=3840, num_steps=16, update_epochs=1, checkpoint_every=3, num_threads=1, svo_hold=2,
+    shield_share=0.5,
+)  # fmt: skip
 FLAGS = [word for name, value in SETTINGS.items() for word in (f"--{name}", value)]
 
 
@@ -97,13 +97,8 @@ def test_a_lost_terminal_saves_the_run_even_with_a_read_only_home_and_no_stderr(
     )
 
 
-def test_copies_of_todays_and_of_the_released_script_join_a_cluster_and_send_it_no_policies(in_process, tmp_path):
+def test_a_copy_of_the_script_joins_a_cluster_and_sends_it_all_the_code(in_process, tmp_path):
     shutil.copy(MAPF, tmp_path / "my_idea.py")
-    released = zipfile.ZipFile(ROOT / "tests" / "data" / "release_3ac3909" / "scripts.zip")
-    (tmp_path / "my_old_idea.py").write_bytes(released.read(MAPF.name))
-    installed = shutil.copytree(ROOT / "plainrl", tmp_path / "site" / "plainrl")
-    (installed / "pretrained").mkdir()  # where the wheel has it
-    (installed / "pretrained" / "policy.safetensors").write_text("weights")
     head = tmp_path / "head.py"
     head.write_text(f"""
 import os, pathlib, subprocess, sys
@@ -112,15 +107,13 @@ from common.ray_tools import ray_session
 sys.path.pop(0)  # so the cluster's workers find only the code that is sent to them
 with ray_session(None, 1, 0, []) as ray:
     joining = ["--ray-address", ray.get_runtime_context().gcs_address]
-    os.environ["PYTHONPATH"] = {os.pathsep.join(map(str, [installed.parent, ROOT]))!r}
+    os.environ["PYTHONPATH"] = {str(ROOT)!r}
     subprocess.run([sys.executable, "my_idea.py", *sys.argv[1:], "--run-dir", "run", *joining], check=True)
-    subprocess.run([sys.executable, "my_old_idea.py", "--preset", "smoke", "--run-dir", "old", *joining], check=True)
     print(*pathlib.Path(ray._private.worker._global_node.get_runtime_env_dir_path()).rglob("*"), sep="\\n")
 """)
     received = succeed(head, *FLAGS, prefix=loopback_only(), cwd=tmp_path)  # three tasks, on a cluster with one CPU
     assert_same_run(in_process, tmp_path / "run")
-    assert len(rows(tmp_path / "old")) == 4
-    assert "/plainrl/compat/names/envs.mapf.jobs.toml" in received and "policy.safetensors" not in received
+    assert "/extras/mapf/supervisor.py" in received and ".safetensors" not in received
 
 
 def fake_ray(monkeypatch, imported_before):

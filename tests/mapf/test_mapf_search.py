@@ -15,11 +15,13 @@ from PIL import Image
 import mapf_ppo_ray as mapf
 import plainrl
 from common.errors import UserError
-from envs.mapf import baselines, lacam, search, validator
-from envs.mapf.maps import Generator, Instance, place
-from envs.mapf.refinement import Refinement
-from envs.mapf.restarts import RestartingLacam
-from envs.mapf.worlds import Rules, Worlds
+from envs.mapf import baselines
+from envs.mapf.instances import Instance
+from envs.mapf.maps import Generator, place
+from envs.mapf.worlds import GridRules, Worlds
+from extras.mapf.planner import lacam, search, validator
+from extras.mapf.planner.refinement import Refinement
+from extras.mapf.planner.restarts import RestartingLacam
 
 MOVES = (0, 0), (0, 1), (1, 0), (0, -1), (-1, 0)
 
@@ -57,7 +59,7 @@ def assert_solves(instance, plan):
 
 
 def finished(instance, rng, policy=None):
-    worlds = Worlds.of([instance], Rules(), rng)
+    worlds = Worlds.of([instance], GridRules(), rng)
     floor = search.floor_of(worlds)
     searcher = lacam.Lacam(floor, rng, policy and search._ranker_of(policy, worlds, rng))
     while not searcher.advance(1000):
@@ -92,7 +94,7 @@ def test_restarts_keep_the_verdict():
     restarted = 0
     for seed in range(300):
         instance, rng = small_instance(seed), np.random.default_rng(seed)
-        worlds = Worlds.of([instance], Rules(), rng)
+        worlds = Worlds.of([instance], GridRules(), rng)
         searcher = RestartingLacam(search.floor_of(worlds), rng)
         iterations = next(n for n in itertools.count(0, 37) if searcher.advance(37))
         restarted += iterations > 2 * searcher._turn_length
@@ -105,7 +107,7 @@ def test_restarts_keep_the_verdict():
 
 def test_a_short_search_answers_for_one_that_is_stuck():
     instance = Generator(20, ("random",), (10, 10), (0, 0)).draw(rng := np.random.default_rng(0))
-    worlds = Worlds.of([instance], Rules(), rng)
+    worlds = Worlds.of([instance], GridRules(), rng)
     searcher = RestartingLacam(search.floor_of(worlds), rng)
     searcher._complete.advance = lambda iterations: False
     assert not searcher.advance(searcher._turn_length) and searcher.advance(searcher._turn_length)
@@ -143,7 +145,7 @@ def test_a_search_whose_memory_is_full_starts_again_and_proves_nothing(monkeypat
     monkeypatch.setattr(lacam, "_MAX_BYTES", 200)
     cells = np.array([[0, 0], [0, 4]])
     impossible = Instance(np.zeros((1, 5), bool), cells, cells[::-1])
-    assert search.Search(None, Rules(), 0.02, 99).solve(impossible, np.random.default_rng(0)).status == "timeout"
+    assert search.Search(None, GridRules(), 0.02, 99).solve(impossible, np.random.default_rng(0)).status == "timeout"
 
 
 class Unrefined(Refinement):
@@ -157,7 +159,7 @@ def search_costs(monkeypatch):
     monkeypatch.setattr(search, "time", SimpleNamespace(perf_counter=lambda: next(clock) / 100))
     monkeypatch.setattr(search, "Refinement", Unrefined)
 
-    def run(policy=None, rules=Rules(), time_limit=20, max_steps=999, num_agents=30):  # noqa: B008
+    def run(policy=None, rules=GridRules(), time_limit=20, max_steps=999, num_agents=30):  # noqa: B008
         rooms = [
             Generator(num_agents, ("random",), (12, 12), (0.1, 0.1)).draw(np.random.default_rng(n)) for n in range(8)
         ]
@@ -171,7 +173,7 @@ def search_costs(monkeypatch):
 
 
 def test_a_good_policy_makes_plans_cheaper_and_a_bad_one_does_no_harm(search_costs):
-    checkpoint = mapf.load_checkpoint(mapf._PRETRAINED, "mapf")
+    checkpoint = mapf.load_checkpoint(mapf.EvalArgs().bundled_policy, "mapf")
     args = mapf.Args.from_settings(checkpoint.settings)
     policy = mapf.make_policy(args, mapf.build_network(args, checkpoint.tensors), sample=False)
     plain, _ = search_costs()
@@ -182,7 +184,7 @@ def test_a_good_policy_makes_plans_cheaper_and_a_bad_one_does_no_harm(search_cos
 
 def test_a_policy_that_is_out_of_time_leaves_the_rest_to_distances():
     instance = Generator(20, ("random",), (10, 10), (0, 0)).draw(rng := np.random.default_rng(0))
-    worlds = Worlds.of([instance], Rules(), rng)
+    worlds = Worlds.of([instance], GridRules(), rng)
     ranker = search._ranker_of(away_from_the_goal, worlds, rng, deadline=0)
     searcher = lacam.Lacam(search.floor_of(worlds), rng, ranker)
     assert any(searcher.advance(10) for _ in range(40)) and searcher.is_solved
@@ -234,7 +236,7 @@ def test_a_set_counts_its_statuses_and_charges_for_waiting(tmp_path):
 
 @given(st.integers(0, 1000))
 def test_a_world_that_follows_sees_what_one_that_steps_or_starts_there_sees(seed):
-    rng, rules = np.random.default_rng(seed), Rules(view=5, hints=True)
+    rng, rules = np.random.default_rng(seed), GridRules(view=5, hints=True)
     instance = Generator(6, sides=(6, 6), density=(0.1, 0.1)).draw(rng)
     stepping, following = (Worlds.of([instance], rules, np.random.default_rng(1)) for _ in range(2))
     for _ in range(5):

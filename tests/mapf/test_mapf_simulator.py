@@ -26,11 +26,14 @@ from mapf_helpers import (
 from numpy.testing import assert_allclose, assert_array_equal
 
 from common.errors import UserError
-from envs.mapf import baselines, maps, routes, validator
+from envs.mapf import baselines, routes
 from envs.mapf.episodes import STATISTICS, Episodes
-from envs.mapf.maps import Generator, Instance
-from envs.mapf.solving import Solver
-from envs.mapf.worlds import Rules, Worlds
+from envs.mapf.instances import Instance, components
+from envs.mapf.maps import Generator
+from envs.mapf.worlds import GridRules, Worlds
+from extras.mapf.planner import validator
+from extras.mapf.planner.solving import Solver
+from extras.mapf.shield import shield
 from mapf_ppo_ray import shared_rewards
 
 RNG = np.random.default_rng(0)  # only for ties that the test does not look at
@@ -159,7 +162,7 @@ def test_a_lone_agent_follows_its_guidance_home_in_exactly_its_distance(crowd):
         assert not worlds.on_goal.any()
         seen = worlds.observe()
         action = (4, 2, 3, 1)[rng.choice(np.flatnonzero(seen.planes[0, 0, 5:, 4, 4] == 0))]
-        worlds.step(seen.frame[:, :, action], worlds.svo, rng)
+        worlds.step(seen.action_map[:, :, action], worlds.svo, rng)
     assert worlds.on_goal.all()
 
 
@@ -171,7 +174,7 @@ def test_hints_describe_a_meeting_in_a_dead_end_however_the_map_is_turned():
         grid, (starts, goals) = (np.rot90(x[..., ::flip, :], turns, (-2, -1)) for x in (walls, marks))
         points = (np.array([np.argwhere(x == 1)[0], np.argwhere(x == 2)[0]]) for x in (starts, goals))
         seen = world(Instance(grid, *points), hints=True, view=3).observe()
-        assert sorted(seen.frame[0, 0]) == [0, 1, 2, 3, 4]
+        assert sorted(seen.action_map[0, 0]) == [0, 1, 2, 3, 4]
         views.append((seen.planes[0, :, :5], seen.vector[0], seen.hints[0, :, 130:142]))
     for view in views[1:]:
         for got, first in zip(view, views[0], strict=True):
@@ -208,7 +211,7 @@ def test_generators_make_sound_instances(kind, num_agents):
         assert (np.array(walls.shape) <= generator.shape).all() and (
             world(Instance(walls, starts, goals)).remaining >= 0
         ).all()
-        assert kind == "random" or maps.components(walls).max() == 1
+        assert kind == "random" or components(walls).max() == 1
         assert kind not in ("house", "maze") or (walls[[0, -1]].all() and walls[:, [0, -1]].all())
         assert kind != "corridor" or (starts != goals).any(-1).all()
     assert kind != "random" or shapes == {(10, 10), (25, 25), (40, 40)}
@@ -230,19 +233,43 @@ def test_the_simulator_refuses_unsound_instances(starts, goals, cause):
 
 
 def test_episodes_last_exactly_their_limit_and_are_tallied():
-    episodes, rng = Episodes(1, Generator(2, sides=(4, 4)), Rules(), max_steps=3), np.random.default_rng(0)
+    episodes, rng = Episodes(1, Generator(2, sides=(4, 4)), GridRules(), max_steps=3), np.random.default_rng(0)
     episodes.worlds.reset(0, instance(["...."], [[0, 0], [0, 2]], [[0, 3], [0, 2]]), rng)
-    ends = [episodes.step(np.array([action]), with_means([0, 0]), rng)[1:] for action in ([4, 0], [1, 0], [1, 0])]
-    assert np.array(ends)[..., 0].tolist() == [[False, False], [False, False], [False, True]]
-    row = dict(zip(STATISTICS, episodes.restart(np.array([True]), rng)[0], strict=True))
+    episodes.start(episodes.tensors(), rng)
+    steps = [episodes.step(np.array([action]), with_means([0, 0]), rng) for action in ([4, 0], [1, 0], [1, 0])]
+    assert [step.ended.item() for step in steps] == [step.truncated.item() for step in steps] == [False, False, True]
+    assert episodes.worlds.time.item() == 0
+    (row,) = (dict(zip(STATISTICS, each, strict=True)) for each in episodes.finished)
     expected = dict(wall_hits=0.5, collisions=0.5, blocks=1, goal_departures=0, max_arrival_rate=0.5, arrival_rate=0.5)
     assert row == pytest.approx(expected | dict(episodic_return=-6.6 / 2, success_rate=0, episodic_length=3))
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("walls", False),
+        ("cells", 10**6),
+        ("cells", 0),
+        ("goals", -1),
+        ("goals", 0),
+        ("partner", 2),
+        ("back", 5),
+        ("held", 10),
+    ],
+)
+def test_saved_worlds_that_would_index_out_of_bounds_are_refused(name, value):
+    worlds = world(instance(["...."], [[0, 0], [0, 2]], [[0, 3], [0, 2]]))
+    saved = worlds.tensors()
+    worlds.restore(saved)
+    saved[name][0, 0] = value
+    with pytest.raises(UserError, match="damaged"):
+        worlds.restore(saved)
 
 
 def test_a_world_does_not_depend_on_its_neighbours_in_the_batch_or_on_its_past():
     rng = np.random.default_rng(0)
     instances = [Generator(9, ("maze", "random", "corridor"), (6, 12)).draw(rng) for _ in range(6)]
-    batch = Worlds.of(instances, Rules(hints=True), rng)
+    batch = Worlds.of(instances, GridRules(hints=True), rng)
     for index, each in enumerate(instances[::-1]):
         batch.reset(index, each, rng)
     for index, each in enumerate(instances[::-1]):
@@ -256,7 +283,7 @@ def test_a_world_does_not_depend_on_its_neighbours_in_the_batch_or_on_its_past()
 def test_behind_the_shield_no_move_is_ever_stopped(crowd):
     (walls, starts, _), rng = crowd
     for policy in (baselines.random_moves, baselines.by_distance):
-        (attempt,) = Solver(policy, Rules(), 12, shield=True, seed=int(rng.integers(99))).solve([crowd[0]])
+        (attempt,) = Solver(policy, GridRules(), 12, shield=True, seed=int(rng.integers(99))).solve([crowd[0]])
         assert attempt.collisions == 0 and validator.find_fault(walls, starts, attempt.plan) is None
 
 
@@ -265,9 +292,9 @@ def test_the_shield_leaves_moves_without_conflict_alone_and_pushes_a_long_queue(
     queue = np.stack([np.zeros(count, int), np.arange(count)], 1)
     worlds = world(Instance(np.zeros((1, count + 1), bool), queue, queue))
     merit = np.tile([4.0, 3, 2, 1, 0], (1, count, 1))
-    assert not baselines.shield(worlds, merit).any()
+    assert not shield(worlds, merit).any()
     merit[0, 0, 1], worlds.urgency[0, 0] = 9, 5
-    assert (baselines.shield(worlds, merit) == 1).all()
+    assert (shield(worlds, merit) == 1).all()
 
 
 def least_makespan(walls, starts, goals):
@@ -286,7 +313,7 @@ def least_makespan(walls, starts, goals):
 def test_pibt_never_beats_the_joint_optimum_and_mostly_finds_a_plan():
     rng, solvable, solved = np.random.default_rng(0), 0, 0
     instances = [Generator(2, sides=(4, 4), density=(0.3, 0.3)).draw(rng) for _ in range(80)]
-    attempts = Solver(baselines.by_distance, Rules(), 40, shield=True).solve(instances)
+    attempts = Solver(baselines.by_distance, GridRules(), 40, shield=True).solve(instances)
     for (walls, starts, goals), attempt in zip(instances, attempts, strict=True):
         optimum = least_makespan(walls, tuple(tuples(starts)), tuple(tuples(goals)))
         solvable += optimum is not None
@@ -299,12 +326,12 @@ def test_pibt_never_beats_the_joint_optimum_and_mostly_finds_a_plan():
 
 def test_lifelong_goals_are_counted_and_are_the_same_for_every_policy():
     lone, shuttle = instance(["..."] * 3, [[0, 0]], [[2, 2]]), instance(["..@."], [[0, 0], [0, 3]], [[0, 1], [0, 3]])
-    assert next(Solver(baselines.by_distance, Rules(), 9, lifelong=True).solve([shuttle])).goals_reached == 9
+    assert next(Solver(baselines.by_distance, GridRules(), 9, lifelong=True).solve([shuttle])).goals_reached == 9
     orders = []
     for policy in (baselines.by_distance, baselines.noisy_greedy):
         goals = [
-            frame.goals.tolist()
-            for frame in next(Solver(policy, Rules(), 60, lifelong=True).solve([lone], True)).frames
+            scene.goals.tolist()
+            for scene in next(Solver(policy, GridRules(), 60, lifelong=True).solve([lone], True)).scenes
         ]
         orders.append([goal for goal, before in zip(goals[1:], goals, strict=False) if goal != before][:10])
     assert orders[0] == orders[1] and len(orders[0]) == 10
