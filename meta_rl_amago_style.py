@@ -7,7 +7,12 @@
 
 A trial is several attempts (episodes) at one hidden task, by default a frozen lake. A causal sequence model reads the
 trial so far, and an off-policy actor-critic maximises the return of the whole trial, so that the agent learns to
-explore and to remember. docs/meta_rl.md lists the differences from the original.
+explore and to remember. Start at `train`: `collect_trials`, then `sample_windows`, `train_step` and `amago_loss`.
+The network is `Agent`. Of its four sequence models the paper's is the transformer.
+
+The other three, and most flags that are off by default, are options of the authors' program, "the original". What
+comes from `extras` is plumbing or an addition. Left out: the paper's goals and their hindsight relabelling. Changed:
+the policy's probabilities get a floor, where the original clamps them. docs/meta_rl.md lists all the differences.
 
 Shapes: B trials or windows of them, T time steps, N time steps of all B windows laid end to end, A actions,
 D model width, H attention heads, E Mamba's channels, S its state size, G discount factors, C critics.
@@ -79,9 +84,11 @@ PRESETS: dict[str, dict[str, Any]] = {
 }  # fmt: skip
 
 
+# A flag's type sets its range: Count and Size from 1, Whole from 0, Fraction from 0.0 to 1.0.
+# An Inherited flag takes its value from --load-model's checkpoint, unless it is given.
 @dataclass(frozen=True, kw_only=True)
 class NetworkArgs(NetworkFlags):
-    """The flags that --load-model takes from its checkpoint."""
+    """The flags that shape the network. --load-model takes them from its checkpoint."""
 
     previous_step: bool = True
     """give the network the previous action and reward"""
@@ -149,7 +156,7 @@ class Args(extras.Args, NetworkArgs, RunArgs):
     """clone the actions with positive advantage, or weight each by exp(beta * advantage), or clone all"""
     filter_beta: NonNegative = 1.0
     """inverse temperature beta of --cloning-filter exp, for advantages in the critics' units:
-    returns times --reward-scale, and under PopArt divided by 10"""
+    returns times --reward-scale, and under PopArt divided by its first deviation, 10"""
     clamp_probabilities: bool = False
     """clamp the policy's probabilities and the critics' one-hot actions, as the original does;
     this leaves a confident but wrong policy without gradient"""
@@ -208,7 +215,7 @@ class Args(extras.Args, NetworkArgs, RunArgs):
     random_epsilon: bool = True
     """multiply epsilon by a random number from [0, 1), sampled once for each trial"""
 
-    # What --two-hot changes: in AMAGO-2 the actor only clones, and the critics need no normalisation.
+    # --two-hot, a flag of `extras.Args`, turns to AMAGO-2, whose actor only clones and whose critics need no PopArt.
     @property
     def online_weight(self) -> float:
         default = 0.0 if self.two_hot else 1.0
@@ -243,8 +250,10 @@ class EvalArgs(extras.EvalArgs):  # which has --policy, --episodes, --video and 
 #   Observation: the agent's row and column, whether an attempt has just begun, and the share of attempts used.
 #   Action: stay, down, up, right or left.
 #   Reward: 1 at the goal. The goal, a hole or the time limit ends an attempt; only the last attempt terminates.
+# A Gymnasium task with several attempts has the observation's last two numbers too.
 #
-# A `TrialShape` has a task's `observation_size`, `num_actions`, and the `max_steps` of a trial.
+# `args.task` is the environment that the flags describe.
+# A `TrialShape` has its `observation_size`, `num_actions`, and the `max_steps` of a trial.
 # `Steps` holds N time steps, from the trials under way or from the replay buffer:
 #   time             [N] counted from the start of the trial
 #   observation      [N, observation_size]
@@ -265,7 +274,10 @@ def make_trials(args: Args) -> Trials:
 
 
 class StepInputs(nn.Module):
-    """What the network is given at each time step: the observation, and the previous reward and action."""
+    """What the network is given at each time step: the observation, and the previous reward and action.
+
+    The paper's reset flag is part of the observation, and the time enters as the transformer's position.
+    """
 
     def __init__(self, args: Args, shape: TrialShape) -> None:
         super().__init__()
@@ -289,7 +301,7 @@ def make_step_encoder(args: Args, num_inputs: int) -> nn.Module:  # [N, inputs] 
 
 
 # ------------------------------------------------------------------------------------------------ sequence models
-# The paper's trajectory encoders. Each maps step embeddings [N, D / 2] to hidden states [N, D], in one `forward`:
+# The trajectory encoders. Each maps step embeddings [N, D / 2] to hidden states [N, D], in one `forward`:
 #   in training there is no `memory`, and the N steps are whole windows;
 #   in a rollout they are the newest step of each trial, and the `memory` of earlier steps is updated in place.
 # `initial_state` makes that memory. A trial whose time is 0 ignores what it holds.
@@ -298,9 +310,9 @@ Memory = list[Tensor]
 
 
 class Layout:
-    """Where B windows of different lengths lie among N steps. Only attention needs padding.
+    """Where B windows of different lengths lie among N steps.
 
-    For example, with lengths 3 and 2:
+    They are laid end to end, so that no work is spent on padding. Only attention pads them. With lengths 3 and 2:
 
         index     0  1  2  3  4           padded    0  1  2
         time      5  6  7  0  1                     3  4  .     (. is padding)
@@ -313,6 +325,7 @@ class Layout:
 
     @cached_property
     def _padding(self) -> list[Tensor]:
+        """The indices that `pad` and `unpad` select, on the device."""
         lengths = np.array(self.lengths)
         offsets = np.arange(lengths.max())  # [T]
         starts = lengths.cumsum() - lengths  # [B]
@@ -392,6 +405,9 @@ class GruModel(nn.Module):
             output, memory[0] = self.gru(x[:, None], state)
             hidden = output[:, 0]
         return self.last(hidden)
+
+
+# ------------------------------------------------------------------------------- sequence models: the transformer
 
 
 class SigmaReparam(nn.Module):
@@ -544,6 +560,9 @@ class TransformerModel(nn.Module):
         return self.last(x)
 
 
+# ----------------------------------------------------------------------------------------- sequence models: Mamba
+
+
 def scan_step(
     state: Tensor,  # [B, S, E] h, which is updated in place
     delta: Tensor,  # [B, 1, E] the step size
@@ -682,17 +701,17 @@ def clip_and_normalise(probabilities: Tensor) -> Tensor:
 
 
 class Categorical:
-    """A softmax policy in which every allowed action keeps a small probability: 0.001, or less among more than five."""
+    """A softmax policy in which every allowed action keeps a small probability, its floor."""
 
     def __init__(self, args: Args, logits: Tensor, action_mask: Tensor | None = None) -> None:  # [..., A] each
         self.action_mask = action_mask
         if action_mask is not None:
             logits = logits.masked_fill(~action_mask, -1e9)
 
-        if args.clamp_probabilities:
+        if args.clamp_probabilities:  # the original's way
             self.probabilities = clip_and_normalise(logits.softmax(-1))
             self.log_probs = self.probabilities.log()
-        else:
+        else:  # ours: mix with the uniform policy
             num_actions = logits.shape[-1]
             floor = min(0.001, 0.005 / num_actions)
             self.probabilities = (1 - floor * num_actions) * logits.softmax(-1) + floor
@@ -782,7 +801,7 @@ class Critics(nn.Module):
 
 def make_critics(args: Args, shape: TrialShape) -> tuple[nn.Module, Callable[..., tuple[Tensor, Tensor]]]:
     """The critics, and the loss that trains them."""
-    if args.two_hot:  # AMAGO-2's, which classify the return
+    if args.two_hot:  # a later paper's, AMAGO-2's, which classify the return
         return extras.TwoHotCritics(args, shape, Ensemble), extras.two_hot_cross_entropy
     if not shape.is_single_choice:  # there is no table of all actions, so these take the action as an input
         return extras.ActionCritics(args, shape, Ensemble), squared_td_error
@@ -793,7 +812,7 @@ class PopArt(nn.Module):
     """Normalises Q-values by running moments of the TD targets, for each discount factor (van Hasselt et al. 2016).
 
     For a critic's raw output q:    normalised = w * q + b    and    return = deviation * normalised + mean.
-    The deviation starts at 10, and `update` keeps w * deviation there. If not `enabled`, all three values are the same.
+    If not `enabled`, all three values are the same.
     """
 
     mean: Tensor  # [G]
@@ -805,8 +824,9 @@ class PopArt(nn.Module):
     def __init__(self, size: int, enabled: bool) -> None:
         super().__init__()
         self.enabled = enabled
+        first_deviation = 10.0 if enabled else 1.0  # a raw unit stays worth this much return, whatever `update` does
         self.register_buffer("mean", torch.zeros(size))
-        self.register_buffer("square", torch.full((size,), 100.0 if enabled else 1.0))
+        self.register_buffer("square", torch.full((size,), first_deviation**2))
         self.register_buffer("w", torch.ones(size))
         self.register_buffer("b", torch.zeros(size))
         self.register_buffer("count", torch.ones(size))
@@ -843,7 +863,8 @@ class Agent(nn.Module):
     def __init__(self, args: Args, shape: TrialShape) -> None:
         super().__init__()
         self.args = args
-        self.inputs = extras.with_further_inputs(StepInputs(args, shape), args, shape)  # such as pictures, if any
+        # Plain `StepInputs`, unless the task has pictures or a flag such as --frequencies adds to them.
+        self.inputs = extras.with_further_inputs(StepInputs(args, shape), args, shape)
         self.step_encoder = make_step_encoder(args, self.inputs.size)
         self.sequence = make_sequence_model(args, shape.max_steps)
 
@@ -914,13 +935,16 @@ def sample_critic_subsets(args: Args, num_steps: int, device: torch.device) -> T
     return permutations[..., : args.critic_subset].permute(2, 0, 1)
 
 
-def n_step_targets(
+def td_targets(
     args: Args,
     transitions: Transitions,
     target_values: Tensor,  # [C, N, G] V of each step, by the target networks
     critic_subsets: Tensor,  # [subset, N, G]
 ) -> Tensor:  # [N, G]
-    """TD targets y_t = r_t + ... + gamma^(n-1) r_(t+n-1) + gamma^n V_(t+n). Near a window's end, n is smaller."""
+    """y_t = r_t + gamma (1 - terminated_t) V_(t+1), where V is the minimum over a subset of the target critics.
+
+    With --n-step n it is r_t + ... + gamma^(n-1) r_(t+n-1) + gamma^n V_(t+n). Near a window's end, n is smaller.
+    """
     values = target_values.gather(0, critic_subsets)
     # The minimum counters overestimation, which an actor that maximises Q exploits and one that only clones does not.
     value = values.amin(0) if args.online_weight > 0 else values.mean(0)  # [N, G]
@@ -953,11 +977,11 @@ def actor_loss_terms(
 ) -> dict[str, Tensor]:  # [N, G] each
     """The actor's two losses, and two diagnostics for the log."""
     # The online (policy gradient) loss: maximise V = E Q(h, a ~ pi) under the most pessimistic critic.
-    values = q.of_policy(policy)  # [C, N, G]
+    values = q.of_policy(policy)  # [C, N, G] with Q detached, so that this loss cannot train the critics
     online_loss = -popart.normalised(values).amin(0)
 
     # Filtered behaviour cloning: -f(advantage) log pi(a | h) for the stored action.
-    advantage = (q_stored.mean(0) - values.mean(0)).detach()
+    advantage = (q_stored.mean(0) - values.mean(0)).detach()  # in raw units
     if args.cloning_filter == "binary":
         weight = (advantage > 0).float()
     elif args.cloning_filter == "exp":
@@ -982,10 +1006,12 @@ def amago_loss(
 ) -> tuple[dict[str, Tensor], Tensor]:
     """The paper's actor-critic loss. Returns its terms, with their weighted sum as "total", and the mean TD target [G].
 
+    The critics' loss and the actor's both train the shared encoders, but each trains only its own head.
     Each term is a mean over discount factors and valid steps. With several ranks, their terms sum to the global mean.
     """
     args = agent.args
     popart = agent.popart
+    # For x [N, G], `step_weight @ x` is its mean [G] over the valid steps.
     step_weight = transitions.valid / sum_over_ranks(transitions.valid.sum())  # [N]
     policy = agent.distribution(agent.actor(hidden), transitions.action_mask)  # [N, G]
 
@@ -996,8 +1022,8 @@ def amago_loss(
             target_policy = agent.distribution(agent.target_actor(hidden), transitions.action_mask)
         target_q = agent.target_critics(hidden)
         target_values = popart.unnormalised(target_q.of_policy(target_policy))  # [C, N, G]
-        td_target = n_step_targets(args, transitions, target_values, critic_subsets)  # [N, G]
-        moments = step_weight @ torch.stack([td_target, td_target**2])  # [2, G]
+        td_target = td_targets(args, transitions, target_values, critic_subsets)  # [N, G]
+        moments = step_weight @ torch.stack([td_target, td_target**2])  # [2, G] the means of y and of y^2
         mean_target, mean_square = sum_over_ranks(moments)
         popart.update(mean_target, mean_square)
 
@@ -1039,13 +1065,16 @@ class RolloutPolicy:
         return agent.distribution(outputs, steps.action_mask)
 
     def prefill(self, trials: Trials) -> None:
-        """Build the memory of trials under way, from all steps before their newest. Shorter trials wait at time 0."""
+        """Build the memory of trials under way, from all steps before their newest.
+
+        Until its turn comes, a shorter trial repeats its step 0, which resets its memory.
+        """
         for steps_back in range(trials.time.max(), 0, -1):
             time = np.maximum(trials.time - steps_back, 0)
             self.step(Steps.of_trials(trials, time))
 
 
-def epsilon(args: Args, epoch: int, trials: Trials) -> np.ndarray:  # [B]
+def current_epsilon(args: Args, epoch: int, trials: Trials) -> np.ndarray:  # [B]
     """The strength of each environment's exploration noise."""
     annealing_epochs = max(args.epsilon_fraction * args.epochs, 1e-9)
     progress = min(epoch / annealing_epochs, 1)
@@ -1053,10 +1082,10 @@ def epsilon(args: Args, epoch: int, trials: Trials) -> np.ndarray:  # [B]
     def annealed(first: float, last: float) -> float:
         return first + progress * (last - first)
 
-    trial_start = annealed(*args.epsilon)
-    trial_end = annealed(*args.end_epsilon) if args.exploration == "bilevel" else trial_start
+    eps_at_start = annealed(*args.epsilon)
+    eps_at_end = annealed(*args.end_epsilon) if args.exploration == "bilevel" else eps_at_start
     max_steps = trials.shape.max_steps
-    eps = trial_start + (trial_end - trial_start) * trials.time / max_steps
+    eps = eps_at_start + (eps_at_end - eps_at_start) * trials.time / max_steps
     if args.exploration == "ends":  # for the T-Maze, where one slip in the corridor spoils the trial
         eps[(trials.time > 0) & (trials.time < max_steps - 3)] = 0.5 / max_steps
     if args.random_epsilon:
@@ -1074,13 +1103,13 @@ def collect_trials(agent: Agent, trials: Trials, epoch: int, rng: np.random.Gene
 
     finished = []
     for _ in ticking(range(args.num_steps or max_steps), end=0.0):  # `ticking` serves the progress bar and Ctrl-C
-        distribution = policy.step(Steps.of_trials(trials, trials.time))
-        eps = epsilon(args, epoch, trials)[:, None]
+        distribution = policy.step(Steps.of_trials(trials, trials.time))  # each trial's newest step
+        eps = current_epsilon(args, epoch, trials)[:, None]
         actions = distribution.act(rng, args.greedy_rollouts, eps)
         done = trials.step(trials.all_envs, actions)
 
         ended_envs = np.flatnonzero(done)
-        finished += [trials.so_far(env) for env in ended_envs]
+        finished += [trials.so_far(env) for env in ended_envs]  # their whole records
         trials.start(ended_envs, seeds=rng.integers(2**63, size=len(ended_envs)))
     return finished
 
@@ -1095,37 +1124,45 @@ class Batch(NamedTuple):
     lengths: np.ndarray  # [B] the number of steps in each window
 
 
-def sample_windows(
+def sample_window_starts(
     args: Args,
-    replay_buffer: ReplayBuffer,
+    trial_steps: np.ndarray,  # [B]
+    window_steps: int,
     rng: np.random.Generator,
-    rank_share: slice = slice(None),  # every rank samples the same windows, and keeps these
-) -> Batch:
-    """Sample trials uniformly, then a window of --max-seq-len steps in each, which may overhang as --overhang says."""
-    trial = rng.integers(len(replay_buffer), size=args.batch_size)  # [B]
-    trial_steps = replay_buffer.num_steps(trial)
-    window_steps = args.max_seq_len or replay_buffer.shape.max_steps
-
-    # A window that overhangs its trial is cut to fit, but keeps at least one transition.
+) -> np.ndarray:  # [B]
+    """Place a window uniformly in each trial. With --overhang, all but one of its transitions may lie outside."""
     earliest_start = 0
     latest_start = np.maximum(trial_steps - window_steps, 0)
     if args.overhang in ("start", "both", "long"):
         earliest_start = 1 - window_steps
     if args.overhang in ("end", "both", "long"):
         latest_start = trial_steps - 1
-    start = rng.integers(earliest_start, latest_start + 1)  # [B]
+    start = rng.integers(earliest_start, latest_start + 1)
     if args.overhang == "long":
         start[trial_steps <= window_steps] = 0
+    return start
+
+
+def sample_windows(
+    args: Args,
+    replay_buffer: ReplayBuffer,
+    rng: np.random.Generator,
+    rank_share: slice = slice(None),  # every rank samples the same windows, and keeps these
+) -> Batch:
+    """Sample trials uniformly, then a window of --max-seq-len steps in each. By default that is the whole trial."""
+    trial_ids = rng.integers(len(replay_buffer), size=args.batch_size)  # [B]
+    trial_steps = replay_buffer.num_steps(trial_ids)
+    window_steps = args.max_seq_len or replay_buffer.shape.max_steps
+    start = sample_window_starts(args, trial_steps, window_steps, rng)
     first_time = np.maximum(start, 0)
     last_time = np.minimum(start + window_steps, trial_steps)
     lengths = last_time - first_time + 1
 
     # Sort by length and deal round-robin (`rank_share` is strided), so the ranks get about the same number of steps.
-    windows = np.argsort(-lengths, kind="stable")[rank_share]
-    trial_of_step = trial[windows].repeat(lengths[windows])  # [N]
-    times = [np.arange(first_time[window], last_time[window] + 1) for window in windows]
-    time = np.concatenate(times)  # [N]
-    return Batch(replay_buffer.steps_at(trial_of_step, time), lengths[windows])
+    kept = np.argsort(-lengths, kind="stable")[rank_share]
+    trial_of_step = trial_ids[kept].repeat(lengths[kept])  # [N]
+    time = np.concatenate([np.arange(first_time[window], last_time[window] + 1) for window in kept])  # [N]
+    return Batch(replay_buffer.steps_at(trial_of_step, time), lengths[kept])
 
 
 def make_optimizer(agent: Agent) -> torch.optim.AdamW:
@@ -1253,7 +1290,7 @@ def train(args: Args) -> dict[str, Any]:
                 replay_buffer.add(epoch, finished)
                 metrics = train_on_replay(agent, optimizer, replay_buffer, epoch, rng, ranks)
 
-                metrics |= extras.rollout_metrics(finished, epsilon(args, epoch, trials))
+                metrics |= extras.rollout_metrics(finished, current_epsilon(args, epoch, trials))
                 metrics |= extras.evaluate_if_due(args, epoch, metrics, partial(RolloutPolicy, agent))
                 run.record(take_snapshot(state), metrics)
     return run.summary

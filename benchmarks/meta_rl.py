@@ -1,4 +1,4 @@
-"""The figures in docs/meta_rl.md. Time on an idle machine.
+"""The figures of meta-RL in docs/ and benchmarks/README.md. Time on an idle machine.
 
 python benchmarks/meta_rl.py lake
 python benchmarks/meta_rl.py updates
@@ -16,6 +16,7 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -27,8 +28,9 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 import meta_rl_amago_style as meta
 from common import machine
 from common.checkpoint import load_checkpoint
-from envs.lake.lakes import Lakes, Rules
+from envs.lake.lakes import LakeRules, Lakes
 from envs.meta.scoring import baseline, last_infos, play
+from extras.meta_rl.evaluation import as_policy
 from extras.meta_rl.replay import ReplayBuffer
 
 _MODELS = ("ff", "rnn", "transformer", "mamba")
@@ -52,7 +54,7 @@ def _evaluate(**flags: Any) -> dict[str, Any]:
 
 def lake(count: int = 4096, steps: int = 10_000) -> dict[str, float]:
     """Random actions on one core, with new lakes drawn as trials end."""
-    lakes, everyone, rng = Lakes(Rules(), count), np.arange(count), np.random.default_rng(0)
+    lakes, everyone, rng = Lakes(LakeRules(), count), np.arange(count), np.random.default_rng(0)
     actions, seeds = rng.integers(5, size=(997, count)), rng.integers(2**62, size=count)
     lakes.reset(everyone, seeds)
     lakes.step(everyone, actions[0])
@@ -65,10 +67,11 @@ def lake(count: int = 4096, steps: int = 10_000) -> dict[str, float]:
 
 def _time_updates(args: meta.Args, count: int) -> dict[str, float]:
     machine.reuse_freed_memory()
-    agent, rng = meta.make_agent(args, args.task.shape()), np.random.default_rng(0)
+    shape = args.task.shape()
+    agent, rng = meta.make_agent(args, shape), np.random.default_rng(0)
     optimizer = meta.make_optimizer(agent)
     with tempfile.TemporaryDirectory() as folder:
-        replay = ReplayBuffer(Path(folder), agent.shape, args.buffer_size, demonstrations=args.demonstrations)
+        replay = ReplayBuffer(Path(folder), shape, args.buffer_size, demonstrations=args.demonstrations)
         replay.add(0, [] if args.demonstrations else play(args.task, baseline("random"), 250, 0))
     before, times = _peak_gib(), []
     for _ in range(2 + count):
@@ -163,8 +166,10 @@ def speeds(run: Path, out: Path, episodes: int = 60) -> dict[str, float]:
 
     checkpoint = load_checkpoint(run, meta.Args.method)
     args = meta.Args.from_settings(checkpoint.settings)
-    agent = meta.make_agent(args, args.task.shape(), checkpoint.tensors)
-    policies = {"trained": meta.as_policy(agent, sample=False), "scripted, told the target": baseline("scripted")}
+    shape = args.task.shape()
+    agent = meta.make_agent(args, shape, checkpoint.tensors)
+    trained = as_policy(partial(meta.RolloutPolicy, agent), shape, sample=False)
+    policies = {"trained": trained, "scripted, told the target": baseline("scripted")}
     figure, errors = Figure(figsize=(4.8, 4), layout="constrained"), {}
     axes = figure.subplots()
     axes.axline((0, 0), slope=1, color="grey", linewidth=1)

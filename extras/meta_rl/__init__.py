@@ -1,7 +1,5 @@
 """What we add to AMAGO, and its plumbing. These are the names that the script uses."""
 
-# ruff: noqa: F401
-
 from extras.meta_rl.actions import other_distribution
 from extras.meta_rl.critics import ActionCritics, TwoHotCritics, two_hot_cross_entropy
 from extras.meta_rl.evaluation import evaluate_if_due, rollout_metrics, score, training_args

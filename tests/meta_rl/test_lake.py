@@ -14,13 +14,13 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import ndimage
 
 from common.errors import UserError
-from envs.gym_worlds import GymWorlds
-from envs.lake.lakes import CRACK, DOWN, HOLE, STAY, SWAPPED, Lakes, Rules, successes
+from envs.gym_worlds import GymRules, GymWorlds
+from envs.lake.lakes import CRACK, DOWN, HOLE, STAY, SWAPPED, LakeRules, Lakes, successes
 from envs.meta.scoring import baseline, play, summarise
 from envs.meta.task import LAKE, Task
 from envs.trials import Trials, trial_return
 
-DATA = Path(__file__).parent / "data" / "meta_rl"
+DATA = Path(__file__).parents[1] / "data" / "meta_rl"
 TRACES = json.loads(gzip.decompress((DATA / "lake_traces.json.gz").read_bytes()))
 BASELINES = json.loads((DATA / "baselines.json").read_text())
 ONLY = np.arange(1)
@@ -28,11 +28,11 @@ ONLY = np.arange(1)
 
 def rules_of(config, **more):
     shared = {name: config[name] for name in ("k_episodes", "max_episode_steps", "hard_mode", "recover_mode")}
-    return Rules(lake_size=config["size"], slip_chance=config["slip_chance"], **shared, **more)
+    return LakeRules(lake_size=config["size"], slip_chance=config["slip_chance"], **shared, **more)
 
 
 def fresh(count, **rules):
-    lakes = Lakes(Rules(**rules), count)
+    lakes = Lakes(LakeRules(**rules), count)
     return lakes, lakes.reset(np.arange(count), np.random.default_rng(0).integers(2**63, size=count))
 
 
@@ -95,7 +95,7 @@ def test_baselines_score_as_another_implementation_does(mode):
 
 @given(st.integers(0, 2**32), st.integers(2, 6), st.integers(1, 4), st.integers(1, 9), st.booleans(), st.booleans())
 def test_a_trial_depends_on_its_seed_and_actions_alone(seed, size, attempts, limit, hard, recover):
-    rules = Rules(
+    rules = LakeRules(
         lake_size=size,
         k_episodes=attempts,
         max_episode_steps=limit,
@@ -114,7 +114,9 @@ def test_a_trial_depends_on_its_seed_and_actions_alone(seed, size, attempts, lim
         assert recover or trial_return(trial) == successes(trial).sum()
 
 
-@pytest.mark.parametrize("make", [lambda: Lakes(Rules(hard_mode=True), 3), lambda: GymWorlds("CartPole-v1", 3)])
+@pytest.mark.parametrize(
+    "make", [lambda: Lakes(LakeRules(hard_mode=True), 3), lambda: GymWorlds("CartPole-v1", GymRules(), 3)]
+)
 def test_trials_under_way_are_restored_from_seeds_and_actions(make):
     rng, trials, copy = np.random.default_rng(0), Trials(make(), np.arange(3)), Trials(make(), np.zeros(3, int))
     for which in ([0, 1], [0], [0, 1], [0]):
@@ -136,26 +138,16 @@ def test_the_gymnasium_face():
 
 
 def test_gymnasium_spaces_are_flattened_and_a_time_limit_is_no_termination():
-    assert GymWorlds("Blackjack-v1", 1).observation_size == 32 + 11 + 2
-    (trial,) = Trials(GymWorlds("MountainCar-v0", 1), ONLY).play_to_end(lambda t: t.time * 0)
+    assert GymWorlds("Blackjack-v1", GymRules(), 1).shape.observation_size == 32 + 11 + 2
+    (trial,) = Trials(GymWorlds("MountainCar-v0", GymRules(), 1), ONLY).play_to_end(lambda t: t.time * 0)
     assert len(trial) == 201 and not trial[:, -1].any() and trial_return(trial) == -200
 
 
 @pytest.mark.parametrize(("observation", "reward"), [([0, 0, 0], 0), ([0, np.nan], 0), ([0, 0], [1, 2])])
 @pytest.mark.filterwarnings("ignore")
 def test_a_malformed_step_is_named(observation, reward):
-    worlds = GymWorlds("MountainCar-v0", 1, 500)
+    worlds = GymWorlds("MountainCar-v0", GymRules(), 1, 500)
     assert worlds.envs[0].spec.max_episode_steps == 500
     worlds.envs[0].step = lambda _: (observation, reward, False, False, {})
     with pytest.raises(UserError, match=r"^observation (has|is)|^the reward is"):
         worlds.step(ONLY, ONLY)
-
-
-def test_a_released_script_is_refused_the_spaces_that_it_cannot_take():
-    class Pictures(gymnasium.Env):
-        observation_space, action_space = gymnasium.spaces.Box(0, 1, (5, 5, 3)), gymnasium.spaces.Discrete(2)
-
-    gymnasium.register("Pictures-v0", Pictures)
-    for env_id in ("Pendulum-v1", "Pictures-v0"):
-        with pytest.raises(UserError, match=f"--env-id {env_id} acts in .* today's script"):
-            GymWorlds(env_id, 1)

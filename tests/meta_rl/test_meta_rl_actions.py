@@ -1,5 +1,8 @@
 """Continuous and multi-part actions, pictures and standardised inputs: against quadrature and known optima."""
 
+from functools import partial
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -12,6 +15,11 @@ from scipy import integrate, optimize, stats
 import meta_rl_amago_style as meta
 import plainrl
 from common.checkpoint import load_checkpoint
+from envs.meta.scoring import progress_metrics
+from extras.meta_rl.actions import TanhGaussian
+from extras.meta_rl.critics import QFunction
+from extras.meta_rl.evaluation import as_policy
+from extras.meta_rl.inputs import InputNorm
 
 QUICK = dict(
     preset="gym", seq_model="ff", width=32, head_width=32, learning_rate=5e-3, warmup_updates=10, num_threads=1,
@@ -25,7 +33,7 @@ def trained(folder, env_id, **flags):
 
 
 def gaussian(mean, spread, count=1):
-    return meta.TanhGaussian(torch.tensor([mean, spread], dtype=torch.double).expand(count, 2))
+    return TanhGaussian(torch.tensor([mean, spread], dtype=torch.double).expand(count, 2))
 
 
 @pytest.mark.smoke
@@ -54,9 +62,9 @@ def test_the_continuous_actor_losses_and_their_gradient_match_quadrature():
     """Under two critics, of which the lower is -(a - 0.5)^2."""
     torch.manual_seed(0)
     outputs = torch.tensor([-0.2, 0.1], dtype=torch.double, requires_grad=True)
-    policy, stored = meta.TanhGaussian(outputs.expand(200_000, 1, 2)), torch.full((200_000, 1, 1), 0.1)
+    policy, stored = TanhGaussian(outputs.expand(200_000, 1, 2)), torch.full((200_000, 1, 1), 0.1)
 
-    def q_function(action, frozen=False):
+    def outputs_of(hidden, action, frozen=False):
         return torch.stack([1 - (action[..., 0] - 0.5) ** 2, -((action[..., 0] - 0.5) ** 2)])
 
     def normal(mean, spread):
@@ -65,7 +73,8 @@ def test_the_continuous_actor_losses_and_their_gradient_match_quadrature():
     def cost(mean, spread):
         return normal(mean, spread).expect(lambda u: (np.tanh(u) - 0.5) ** 2)
 
-    terms = meta.actor_loss_terms(meta.Args(), meta.PopArt(1, False), policy, q_function, stored, q_function(stored))
+    q = QFunction(SimpleNamespace(outputs=outputs_of, q_values=lambda outputs: outputs), hidden=None)
+    terms = meta.actor_loss_terms(meta.Args(), meta.PopArt(1, False), policy, q, stored, q.of_action(stored))
     (gradient,) = torch.autograd.grad(terms["online_loss"].mean(), outputs)
     slopes = optimize.approx_fprime([-0.2, 0.1], lambda point: cost(*point), 1e-4)
     assert_allclose([terms["online_loss"].mean().item(), *gradient], [cost(-0.2, 0.1), *slopes], rtol=0.02)
@@ -116,7 +125,7 @@ def test_a_continuous_task_is_inferred_from_the_first_attempt(tmp_path):
 @pytest.mark.smoke
 @given(st.integers(0, 2**32), st.sampled_from([1e-8, 1.0, 1e6]))
 def test_inputs_are_standardised_by_all_batches_so_far(seed, scale):
-    rng, norm = np.random.default_rng(seed), meta.InputNorm(3)
+    rng, norm = np.random.default_rng(seed), InputNorm(3)
     batches = scale * (rng.normal(size=(5, 40, 3)) * [1, 0, 3] + rng.normal(size=(5, 1, 3)) * [2, 0, 0] + [0, 7, 50])
     for batch in torch.tensor(batches, dtype=torch.float32):
         norm(batch)
@@ -132,13 +141,14 @@ def test_a_greedy_evaluation_is_greedy(tmp_path):
         meta.train(meta.Args(**flags, greedy_eval=greedy, run_dir=tmp_path / str(greedy), num_threads=1))
         best = load_checkpoint(tmp_path / str(greedy), "meta_rl")
         args = meta.Args.from_settings(best.settings)
-        policy = meta.as_policy(meta.make_agent(args, args.task.shape(), best.tensors), sample=False)
-        wanted = meta.progress_metrics(args.task, policy, 300, 0)["eval/return"]
+        shape = args.task.shape()
+        policy = as_policy(partial(meta.RolloutPolicy, meta.make_agent(args, shape, best.tensors)), shape, sample=False)
+        wanted = progress_metrics(args.task, policy, 300, 0)["eval/return"]
         assert (best.progress["best_score"] == wanted) == greedy
 
 
 def test_a_masked_choice_has_no_probability_and_leaves_the_entropys_gradient_finite():
     logits = torch.zeros(1, 3, requires_grad=True)
     policy = meta.Categorical(meta.Args(), logits, torch.tensor([[True, False, True]]))
-    assert policy.rsample().tolist() == [0.5, 0, 0.5] and policy.entropy().item() == pytest.approx(np.log(2))
+    assert policy.probabilities.tolist() == [[0.5, 0, 0.5]] and policy.entropy().item() == pytest.approx(np.log(2))
     assert torch.autograd.grad(policy.entropy(), logits)[0].isfinite().all()

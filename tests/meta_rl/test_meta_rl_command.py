@@ -14,8 +14,10 @@ from numpy.testing import assert_allclose
 from PIL import Image
 
 import meta_rl_amago_style as meta
+from common import cli
 from common.checkpoint import load_checkpoint
 from common.errors import UserError
+from extras.meta_rl import evaluation
 
 
 def train(folder, **settings):
@@ -61,7 +63,7 @@ def test_a_cut_off_or_foreign_file_in_the_replay_is_named_and_the_run_goes_on(tm
 
 def test_best_holds_the_weights_that_scored_best_and_a_kept_checkpoint_resumes_exactly(tmp_path, monkeypatch):
     scores = iter([1, 9, 2, 2, 0])
-    monkeypatch.setattr(meta, "progress_metrics", lambda *_: {"eval/return": next(scores)})
+    monkeypatch.setattr(evaluation, "progress_metrics", lambda *_: {"eval/return": next(scores)})
     train(tmp_path / "whole", epochs=6, eval_every=2, checkpoint_every=5, keep_every=1)
     best = load_checkpoint(tmp_path / "whole", "meta_rl")
     assert best.progress["iteration"] == 4
@@ -75,7 +77,7 @@ def test_best_holds_the_weights_that_scored_best_and_a_kept_checkpoint_resumes_e
 
 def test_fine_tuning_keeps_the_attempt_hidden(tmp_path):
     train(tmp_path / "first", hide_k_progress=True, epochs=1)
-    assert meta.Args(preset="smoke", load_model=tmp_path / "first").hide_k_progress
+    assert cli.with_saved_flags(meta.Args(preset="smoke", load_model=tmp_path / "first")).hide_k_progress
     assert not meta.Args(preset="smoke").hide_k_progress
 
 

@@ -16,12 +16,17 @@ from numpy.testing import assert_allclose
 from torch.testing import assert_close
 
 import meta_rl_amago_style as meta
+from common.torchrun import Ranks
 from envs.lake.lakes import HOLE, Lakes
 from envs.meta.scoring import baseline, play
+from envs.trial_rows import ACTION, TrialShape
 from envs.trials import Trials
-from extras.meta_rl.replay import ACTION, ReplayBuffer, TrialShape
+from extras.meta_rl import ReplayBuffer, Steps, TwoHotCritics
+from extras.meta_rl.evaluation import as_policy
 
-CASES = json.loads(gzip.decompress((Path(__file__).parent / "data" / "meta_rl" / "loss_cases.json.gz").read_bytes()))
+CASES = json.loads(
+    gzip.decompress((Path(__file__).parents[1] / "data" / "meta_rl" / "loss_cases.json.gz").read_bytes())
+)
 POPART = dict(mean="mu", square="nu", w="w", b="b", count="t")
 
 
@@ -31,28 +36,40 @@ def smoke(**settings):
 
 
 def batch(agent, folder):
-    replay = ReplayBuffer(folder, agent.shape, 20)
+    replay = ReplayBuffer(folder, agent.args.task.shape(), 20)
     replay.add(0, play(agent.args.task, baseline("random"), 20, 0))
     return meta.sample_windows(meta.Args(batch_size=6), replay, np.random.default_rng(0))
 
 
 def terms_of(agent, windows):
-    rows, before, time, lengths = map(torch.from_numpy, windows)
-    hidden = agent(rows, before, meta.Layout(lengths, time))
-    subsets = meta.sample_critic_subsets(agent.args, len(rows), "cpu")
-    return meta.amago_loss(agent, hidden, meta.transitions_of(agent.shape, rows, lengths), subsets)[0]
+    layout = meta.Layout(windows.lengths, windows.steps.time)
+    hidden = agent(windows.steps, layout)
+    subsets = meta.sample_critic_subsets(agent.args, len(hidden), "cpu")
+    return meta.amago_loss(agent, hidden, meta.transitions_of(windows.steps, layout), subsets)[0]
 
 
-def critics_with(table):  # [N, C, G, A]
-    critics = meta.ScalarCritics(meta.Args(preset="smoke"), 5)
-    critics.forward = lambda _: table.transpose(0, 1)
+def transitions_in(rows, lengths, num_actions):
+    """Of rows that hold a reward, an action and a termination."""
+    steps = Steps(TrialShape(0, num_actions, 9, (num_actions,)), rows, rows, torch.zeros(len(rows)))
+    return meta.transitions_of(steps, meta.Layout(np.array(lengths), steps.time))
+
+
+def hidden_states(agent, trial):
+    rows, time = torch.from_numpy(trial), torch.arange(len(trial))
+    steps = Steps(agent.args.task.shape(), rows, rows[(time - 1).clamp(min=0)], time)
+    return agent(steps, meta.Layout(np.array([len(rows)]), time))
+
+
+def critics_with(args, table):  # [N, C, G, A]
+    critics = meta.Critics(args, 5)
+    critics.ensemble.forward = lambda _: table.transpose(0, 1).flatten(2)
     return critics
 
 
 def actor_terms(args, action, logits, table):
-    one_hot, q_function = torch.eye(logits.shape[-1])[action, None], partial(meta.look_up, table)
-    policy = meta.Categorical(args, logits[:, :, None])
-    return meta.actor_loss_terms(args, meta.PopArt(1, True), policy, q_function, one_hot, q_function(one_hot))
+    one_hot, q = torch.eye(logits.shape[-1])[action, None], meta.QTable(table)
+    policy = meta.Categorical(args, logits)
+    return meta.actor_loss_terms(args, meta.PopArt(1, True), policy, q, one_hot, q.of_action(one_hot))
 
 
 @pytest.mark.smoke
@@ -71,13 +88,14 @@ def test_the_originals_targets_losses_and_gradients(case, filler):
         args=args,
         popart=popart,
         actor=lambda _: logits,
-        shape=TrialShape(0, 5, 9),
-        critics=critics_with(q_values),
+        distribution=partial(meta.Categorical, args),
+        td_loss=meta.squared_td_error,
+        critics=critics_with(args, q_values),
         target_actor=lambda _: rows("next_target_logits", later=True),
-        target_critics=critics_with(rows("next_target_q", later=True)),
+        target_critics=critics_with(args, rows("next_target_q", later=True)),
     )
     stored = torch.stack([rows(name, later=True).float() for name in ("rewards", "actions", "terminated")], 1)
-    steps = meta.transitions_of(agent.shape, stored, torch.tensor(case["lengths"]) + 1)
+    steps = transitions_in(stored, np.add(case["lengths"], 1), 5)
     terms, mean_target = meta.amago_loss(agent, None, steps, rows("critic_pick", later=True).transpose(0, 1))
     terms["total"].backward()
     close = dict(atol=1e-4, rtol=1e-4)
@@ -98,8 +116,8 @@ def test_targets_are_n_step_returns_that_stop_with_their_window(seed, n_step, on
     lengths = rng.integers(2, 7, size=3)
     rows, values = np.zeros((lengths.sum(), 3)), rng.normal(size=(2, lengths.sum(), 2))
     rows[:, 0], rows[lengths.cumsum() - 1, 2] = rng.normal(size=len(rows)), rng.integers(2, size=3)
-    steps = meta.transitions_of(TrialShape(0, 1, 9), torch.tensor(rows), torch.tensor(lengths))
-    found = meta.n_step_targets(args, steps, torch.tensor(values), meta.sample_critic_subsets(args, len(rows), "cpu"))
+    steps = transitions_in(torch.tensor(rows), lengths, 1)
+    found = meta.td_targets(args, steps, torch.tensor(values), meta.sample_critic_subsets(args, len(rows), "cpu"))
     for last, length in zip(lengths.cumsum() - 1, lengths, strict=True):
         for t in range(last - length + 1, last):
             n = min(n_step, last - t)
@@ -116,12 +134,14 @@ def test_critics_are_sampled_distinct_and_afresh():
 @pytest.mark.smoke
 @pytest.mark.parametrize("env_id", ["MetaFrozenLake", "Pendulum-v1", "meta_envs:Parity"])
 @pytest.mark.parametrize("two_hot", [False, True])
-@pytest.mark.parametrize(("term", "head"), [("critic", "critics"), ("online", "actor"), ("cloning", "actor")])
-def test_each_loss_reaches_the_encoders_and_its_own_head_only(tmp_path, env_id, two_hot, term, head):
+def test_each_loss_reaches_the_encoders_and_its_own_head_only(tmp_path, env_id, two_hot):
     agent = smoke(env_id=env_id, two_hot=two_hot, max_episode_steps=5)
-    terms_of(agent, batch(agent, tmp_path))[f"{term}_loss"].backward()
-    reached = {name.split(".")[0] for name, x in agent.named_parameters() if x.grad is not None and x.grad.any()}
-    assert reached == {"step_encoder", "sequence", head}
+    terms = terms_of(agent, batch(agent, tmp_path))
+    for term, head in [("critic", "critics"), ("online", "actor"), ("cloning", "actor")]:
+        agent.zero_grad()
+        terms[f"{term}_loss"].backward(retain_graph=True)
+        reached = {name.split(".")[0] for name, x in agent.named_parameters() if x.grad is not None and x.grad.any()}
+        assert reached == {"step_encoder", "sequence", head}, term
 
 
 def test_a_sure_but_wrong_policy_can_correct_itself():
@@ -131,8 +151,8 @@ def test_a_sure_but_wrong_policy_can_correct_itself():
         terms = actor_terms(args, action, logits, q_values.expand(4, 2, 1, 5))
         (terms["online_loss"] + terms["cloning_loss"])[0].backward()
         assert logits.grad[0, 0, 1].item() == pytest.approx(0 if clamp else -1, abs=1e-3)
-        assert_close(meta.action_probabilities(args, logits).sum(-1), torch.ones(2, 1))
-        assert meta.action_probabilities(args, logits).min() >= 0.001
+        assert_close(meta.Categorical(args, logits).probabilities.sum(-1), torch.ones(2, 1))
+        assert meta.Categorical(args, logits).probabilities.min() >= 0.001
 
 
 @pytest.mark.parametrize(("kind", "weights"), [("binary", [0, 1]), ("exp", np.exp([-2, 2])), ("none", [1, 1])])
@@ -171,7 +191,7 @@ def test_an_update_clips_its_own_gradient_and_moves_the_targets(tmp_path, tau):
 
 @given(st.floats(-50, 900))
 def test_two_hot_labels_decode_to_their_value(value):
-    critics = meta.TwoHotCritics(meta.Args(preset="smoke", value_range=(-20, 500)), 5)
+    critics = TwoHotCritics(meta.Args(preset="smoke", value_range=(-20, 500)), TrialShape(0, 5, 9, (5,)), meta.Ensemble)
     labels = critics.labels(torch.tensor([value]))
     assert labels.sum().item() == pytest.approx(1, abs=1e-5) and (labels > 1e-5).sum() <= 2
     assert critics.decode(labels).item() == pytest.approx(min(max(value, -20), 500), rel=1e-4, abs=1e-4)
@@ -202,13 +222,13 @@ def test_values_on_one_lake_match_dynamic_programming(tmp_path, two_hot, gammas)
         return values
 
     torch.manual_seed(0)
-    replay, rng = ReplayBuffer(tmp_path, agent.shape, 3000), np.random.default_rng(0)
+    replay, rng = ReplayBuffer(tmp_path, agent.args.task.shape(), 3000), np.random.default_rng(0)
     replay.add(0, on_the_lake(3000, lambda _: rng.choice(5, 3000, p=[0.15, 0.3, 0.15, 0.25, 0.15])))
-    meta.train_on_replay(agent, meta.make_optimizer(agent), replay, 0, rng, slice(None), lambda _: None)
-    rows = torch.from_numpy(on_the_lake(1, lambda trials: np.array([1, 3])[trials.time % 2])[0][:4])
+    meta.train_on_replay(agent, meta.make_optimizer(agent), replay, 0, rng, Ranks(agent.device))
+    (trial,) = on_the_lake(1, lambda trials: np.array([1, 3])[trials.time % 2])
     with torch.no_grad():
-        hidden = agent(rows, rows, meta.Layout(torch.tensor([4]), torch.arange(4)))
-        found = agent.popart.unnormalised(agent.critics(hidden).mean(0).mT).mT
+        hidden = hidden_states(agent, trial[:4])
+        found = agent.popart.unnormalised(agent.critics(hidden).table.mean(0).mT).mT
     wanted = [[best((t % 2, 0), t % 2, t // 2, gamma) for gamma in gammas] for t in range(4)]
     assert np.abs(found.numpy() - wanted).mean() < 0.5  # the values run from 0 to 16.4
     assert agent.actor(hidden)[:, -1].argmax(1).tolist() == [1, 3, 1, 3]
@@ -225,20 +245,17 @@ def test_collection_acts_as_the_learner_sees_it_across_epochs(monkeypatch, seq_m
     )
 
     def spy(policy, rng):
-        used.extend((trials.so_far(index), policy[index, 0]) for index in range(4))
+        used.extend((trials.so_far(index), policy[index]) for index in range(4))
         return draw(policy, rng)
 
     monkeypatch.setattr(meta, "sample_actions", spy)
     for epoch in range(4):
         agent.step_encoder[0].weight.data += 0.2 * torch.randn(16, 14)
         used.clear()
-        meta.collect_trials(agent, trials, epoch, rng, lambda: None)
+        meta.collect_trials(agent, trials, epoch, rng)
         for trial, policy in used:
-            rows, time = torch.from_numpy(trial), torch.arange(len(trial))
-            hidden = agent(rows, rows[(time - 1).clamp(min=0)], meta.Layout(torch.tensor([len(rows)]), time))
-            assert_allclose(
-                meta.action_probabilities(agent.args, agent.actor(hidden))[-1, -1].detach(), policy, atol=1e-6
-            )
+            learned = agent.distribution(agent.actor(hidden_states(agent, trial))).probabilities
+            assert_allclose(learned[-1, -1].detach(), policy, atol=1e-6)
     assert len({len(trial) for trial, _ in used[:4]}) > 1
 
 
@@ -246,26 +263,31 @@ def test_the_stored_action_is_the_one_after_exploration():
     agent = smoke(epsilon=(0.5, 0.5), random_epsilon=False, num_envs=300, num_steps=10)
     agent.actor[4].bias.data[-5] = 100  # the acting policy stays
     trials = Trials(agent.args.task.make_envs(300), np.arange(300))
-    finished = meta.collect_trials(agent, trials, 0, np.random.default_rng(0), lambda: None)
+    finished = meta.collect_trials(agent, trials, 0, np.random.default_rng(0))
     actions = np.concatenate([trial[1:, ACTION] for trial in finished]).astype(int)
     assert_allclose(np.bincount(actions) / len(actions), [0.6, 0.1, 0.1, 0.1, 0.1], atol=0.03)
 
 
 def test_schedules():
-    trials = SimpleNamespace(time=np.array([0, 5]), shape=smoke().shape, seeds=np.array([2**62, 2**61]))
+    trials = SimpleNamespace(
+        time=np.array([0, 5]), shape=meta.Args(preset="smoke").task.shape(), seeds=np.array([2**62, 2**61])
+    )
     plain, bilevel = meta.Args(epochs=100), meta.Args(epochs=100, exploration="bilevel", random_epsilon=False)
-    assert_allclose([meta.epsilon(plain, e, trials) for e in (0, 25, 99)], np.outer([1, 0.525, 0.05], [0.5, 0.25]))
-    assert_allclose([meta.epsilon(bilevel, e, trials) for e in (0, 50)], [[1, 0.9], [0.05, 0.03]])
+    assert_allclose(
+        [meta.current_epsilon(plain, e, trials) for e in (0, 25, 99)], np.outer([1, 0.525, 0.05], [0.5, 0.25])
+    )
+    assert_allclose([meta.current_epsilon(bilevel, e, trials) for e in (0, 50)], [[1, 0.9], [0.05, 0.03]])
     ends, all_steps = meta.Args(exploration="ends", random_epsilon=False), vars(trials) | {"time": np.arange(10)}
-    assert_allclose(meta.epsilon(ends, 0, SimpleNamespace(**all_steps)), [1, *6 * [0.05], 1, 1, 1])
+    assert_allclose(meta.current_epsilon(ends, 0, SimpleNamespace(**all_steps)), [1, *6 * [0.05], 1, 1, 1])
     assert_allclose([meta.learning_rate(plain, n) for n in (249, 499, 90_000)], [5e-5, 1e-4, 1e-4])
     assert meta.learning_rate(meta.Args(epochs=4, final_learning_rate=0.0), 3000) == pytest.approx(2.5e-5)
 
 
 def test_a_wiped_memory_holds_nothing_of_earlier_attempts(monkeypatch):
     agent, seen = smoke(previous_observation=True, hide_k_progress=True), []
-    monkeypatch.setattr(meta, "sample_actions", lambda policy, _: seen.append(policy[0]) or np.zeros((1, 1), int))
+    monkeypatch.setattr(meta, "sample_actions", lambda policy, _: seen.append(policy[0]) or np.zeros(1, int))
+    task = agent.args.task
     for wipe in (True, False):
         seen.clear()
-        play(agent.args.task, meta.as_policy(agent, wipe_memory=wipe), 1, 0)
+        play(task, as_policy(partial(meta.RolloutPolicy, agent), task.shape(), wipe_memory=wipe), 1, 0)
         assert len(seen) == 10 and np.allclose(seen[:5], seen[5:], atol=1e-7) == wipe

@@ -11,10 +11,11 @@ from torch.nn.utils.rnn import pack_sequence
 from torch.testing import assert_close
 
 import meta_rl_amago_style as meta
+from envs.trial_rows import TrialShape
 from extras.meta_rl.gru import FastGRU
-from extras.meta_rl.replay import TrialShape
+from extras.meta_rl.steps import Steps
 
-SHAPE = TrialShape(4, 5, 80)
+SHAPE = TrialShape(4, 5, 80, (5,))
 MODELS = [
     *(dict(seq_model=name) for name in ("ff", "rnn", "transformer", "mamba")),
     dict(positions="rotary", normformer=False),
@@ -99,14 +100,14 @@ def test_the_transformer_is_its_formula():
     waves = [[(math.sin, math.cos)[i % 2](t / 10_000 ** (i // 2 / 8)) for i in range(16)] for t in range(3, 8)]
     x = sequence.first(inputs) + torch.tensor(waves)
     for layer in sequence.layers:
-        query, key, value = layer.qkv(layer.norms[0](x)).split(16, 1)
+        query, key, value = layer.qkv(layer.attention_norm(x)).split(16, 1)
         mixed = torch.zeros_like(x)
         for t, head in np.ndindex(5, 2):
             part = slice(8 * head, 8 * head + 8)
             attention = (key[: t + 1, part] @ query[t, part] / 8**0.5).softmax(0)
             mixed[t, part] = layer.head_gain[head] * attention @ value[: t + 1, part]
-        x = x + layer.norms[1](layer.out(mixed))
-        x = x + layer.down(layer.norms[3](functional.leaky_relu(layer.up(layer.norms[2](x)), 0.01)))
+        x = x + layer.extra_attention_norm(layer.out(mixed))
+        x = x + layer.down(layer.extra_mlp_norm(functional.leaky_relu(layer.up(layer.mlp_norm(x)), 0.01)))
     assert_close(whole(sequence, inputs, start=3)[0], sequence.last(x), atol=1e-5, rtol=0)
 
 
@@ -161,11 +162,20 @@ def test_mambas_operations_hardly_grow_with_the_length():
 
 
 def test_inputs_are_observation_previous_reward_and_previous_action():
-    shape, rows = TrialShape(1, 3, 9), torch.tensor([[0.5, 0, -1, 0], [0.25, 7, 2, 1]])
-    assert meta.step_inputs(meta.Args(), shape, rows, rows[[0, 0]]).tolist() == [[0.5, 0, 0, 0, 0], [0.25, 7, 0, 0, 1]]
-    args = meta.Args(previous_step=False, previous_observation=True, frequencies=1)
+    shape, rows = TrialShape(1, 3, 9, (3,)), torch.tensor([[0.5, 0, -1, 0], [0.25, 7, 2, 1]])
+    steps = Steps(shape, rows, rows[[0, 0]], torch.arange(2))
+    plain = meta.make_agent(meta.Args(preset="smoke"), shape).inputs
+    assert type(plain) is meta.StepInputs and plain(steps).tolist() == [[0.5, 0, 0, 0, 0], [0.25, 7, 0, 0, 1]]
+    args = meta.Args(preset="smoke", previous_step=False, previous_observation=True, frequencies=1)
     wanted = torch.tensor([0.25, 0.5, 0, 0, 0, 0, 0.5**0.5, 1, 0.5**0.5, 0])
-    assert_close(meta.step_inputs(args, shape, rows, rows[[0, 0]])[1], wanted)
+    assert_close(meta.make_agent(args, shape).inputs(steps)[1], wanted)
+
+
+def test_the_papers_agent_has_no_layer_from_extras():
+    args = meta.Args()
+    agent = meta.make_agent(args, args.task.shape())
+    parts = [*map(type, agent.modules()), agent.distribution.func, agent.td_loss]
+    assert {part.__module__.partition(".")[0] for part in parts} == {"meta_rl_amago_style", "torch"}
 
 
 @pytest.mark.parametrize("lengths", [[1], [3, 7, 1, 7]])
@@ -203,14 +213,3 @@ def test_an_edit_to_the_gru_takes_effect_in_learning():
     before = whole(sequence, x)[0]
     sequence.gru.dropout = 0.5
     assert not torch.allclose(whole(sequence, x)[0], before)
-
-
-@pytest.mark.parametrize(
-    ("settings", "stored"),
-    [
-        (dict(positions="learned"), ["table.weight"]),
-        (dict(seq_model="mamba"), ["blocks.0.widen.weight", "blocks.0.narrow.weight", "blocks.1.taps"]),
-    ],
-)
-def test_weights_keep_the_names_that_checkpoints_have(settings, stored):
-    assert set(stored) <= model(**settings).state_dict().keys()

@@ -1,7 +1,6 @@
 """Trials in any environment, their files, and AMAGO's three tasks."""
 
 import dataclasses
-import json
 
 import gymnasium
 import meta_envs
@@ -11,18 +10,18 @@ import pytest
 from gymnasium.utils.env_checker import check_env
 from hypothesis import given
 from hypothesis import strategies as st
-from launching import META, assert_same_run, call
 from numpy.testing import assert_allclose, assert_array_equal
 
 import meta_rl_amago_style as meta
 import plainrl
-from common.checkpoint import load_checkpoint, save_checkpoint
+from common import cli
 from common.errors import UserError
 from envs.meta import scoring
 from envs.meta.key_to_door import DarkKeyToDoor
 from envs.meta.t_maze import PassiveTMaze
-from envs.meta.trial_rows import REWARD, TERMINATED
-from extras.meta_rl.replay import ReplayBuffer, read_trials, write_trials
+from envs.trial_files import read_trials, write_trials
+from envs.trial_rows import REWARD, TERMINATED
+from extras.meta_rl.replay import ReplayBuffer
 
 RANDOM, SCRIPTED = scoring.baseline("random"), scoring.baseline("scripted")
 
@@ -38,7 +37,8 @@ def train(folder, **flags):
 @pytest.mark.parametrize("preset", ["paper", "cpu", "gym", "smoke"])
 def test_a_gymnasium_trial_is_one_episode_unless_more_are_asked_for(preset):
     one, five = (meta.Args(preset=preset, env_id="CartPole-v1", **flags) for flags in ({}, {"k_episodes": 5}))
-    assert (one.k_episodes, one.task.shape(), five.task.shape()) == (1, (4, 2, 500), (6, 2, 2500))
+    sizes = [dataclasses.astuple(args.task.shape())[:3] for args in (one, five)]
+    assert one.k_episodes == 1 and sizes == [(4, 2, 500), (6, 2, 2500)]
     assert one.normalize_inputs and not meta.Args(preset="cpu").normalize_inputs
 
 
@@ -138,38 +138,6 @@ def test_eval_changes_the_attempts_and_arguments_of_a_policy_trained_on_single_e
     assert heavy["score"] != one["score"]
 
 
-def test_a_released_gymnasium_run_stays_one_of_single_episodes(tmp_path):
-    """Such a run recorded its preset's attempts, and played none."""
-    flags = dict(
-        env_id="Taxi-v4", max_trial_steps=9, normalize_inputs=False, use_action_mask=False, use_reset_task=False
-    )
-    train(tmp_path / "whole", **flags)
-    train(tmp_path / "old", max_minutes=0, **flags)
-
-    def as_released(settings):
-        kept = {name: value for name, value in settings.items() if name not in meta.Args.if_not_saved}
-        return kept | dict(lake_size=3, k_episodes=2, max_episode_steps=5)
-
-    for path in (tmp_path / "old" / "checkpoints").iterdir():
-        checkpoint = load_checkpoint(path, "meta_rl")
-        save_checkpoint(path, checkpoint._replace(settings=as_released(checkpoint.settings)))
-    config = json.loads((tmp_path / "old" / "config.json").read_text())
-    (tmp_path / "old" / "config.json").write_text(json.dumps(config | {"args": as_released(config["args"])}))
-    assert meta.evaluate(meta.EvalArgs(checkpoint=tmp_path / "old", episodes=2))["mean_steps"] == 9
-    assert call(META, "--run-dir", tmp_path / "old", "--resume") == 0
-    assert_same_run(tmp_path / "whole", tmp_path / "old")
-
-
-def test_released_weights_load_under_the_flags_that_trained_them():
-    args = meta.Args(preset="smoke", env_id="CartPole-v1")
-    released = meta.make_agent(dataclasses.replace(args, normalize_inputs=False), args.task.shape())
-    tensors = {f"params/{name}": weight.numpy() for name, weight in released.state_dict().items()}
-    later = meta.make_agent(args, args.task.shape())
-    meta.load_weights(later, tensors)
-    for agent in (later, meta.make_agent(args, args.task.shape(), tensors)):
-        assert agent.state_dict().keys() == released.state_dict().keys()
-
-
 def test_a_reset_task_that_needs_an_argument_is_named_and_not_called():
     played = task("meta_envs:Quiz")
     assert "reset_task is not called, since it needs task" in played.describe("cpu")
@@ -208,14 +176,14 @@ def test_the_gym_preset_keeps_a_trial_whole_if_a_window_holds_it(tmp_path):
         )
         for steps in (None, 32)
     )
-    counts = np.bincount(cut.time)
+    counts = np.bincount(cut.steps.time)
     assert set(whole.lengths) == {102} and min(counts[0], counts[-1]) > counts[50] / 2
 
 
 def test_fine_tuning_keeps_a_gymnasium_trial(tmp_path):
     train(tmp_path, env_id="own_envs:Recall", env_kwargs={"length": 2}, k_episodes=3, epochs=1)
-    again = meta.Args(preset="cpu", load_model=tmp_path)
-    assert dataclasses.asdict(again.task) == dataclasses.asdict(meta.Args(run_dir=tmp_path, resume=True).task)
+    again = cli.with_saved_flags(meta.Args(preset="cpu", load_model=tmp_path))
+    assert again.k_episodes == 3 and again.task == cli.with_saved_flags(meta.Args(run_dir=tmp_path, resume=True)).task
 
 
 @pytest.mark.parametrize("kind", [PassiveTMaze, DarkKeyToDoor])

@@ -4,15 +4,18 @@ from collections import Counter
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
 import meta_rl_amago_style as meta
 from common.errors import UserError
-from extras.meta_rl.replay import ReplayBuffer, TrialShape, read_trials, write_trials
+from envs.trial_files import read_trials, write_trials
+from envs.trial_rows import TrialShape
+from extras.meta_rl.replay import ReplayBuffer
 
-SHAPE = TrialShape(observation_size=2, num_actions=3, max_steps=6)
+SHAPE = TrialShape(observation_size=2, num_actions=3, max_steps=6, action_counts=(3,))
 
 
 def trial(name, steps, terminated=True):
@@ -26,8 +29,16 @@ def sample(replay, **flags):
     return meta.sample_windows(meta.Args(**flags), replay, np.random.default_rng(0))
 
 
+def as_arrays(batch):
+    """The rows as `trial` writes them, the previous observations, the times and the lengths."""
+    steps = batch.steps
+    action = steps.previous_action @ torch.arange(1.0, 4) - 1
+    rows = np.column_stack([steps.observation, steps.previous_reward, action, steps.terminated])
+    return rows, steps.previous_observation.numpy(), steps.time.numpy(), batch.lengths
+
+
 def names(replay):
-    return set(sample(replay, batch_size=400).rows[:, 0])
+    return set(sample(replay, batch_size=400).steps.observation[:, 0].tolist())
 
 
 @given(st.lists(st.tuples(st.integers(1, 6), st.booleans()), max_size=5))
@@ -52,7 +63,9 @@ def test_the_oldest_go_but_demonstrations_stay_and_reloading_samples_the_same(tm
     replay.prune()
     assert sorted(path.name for path in (tmp_path / "replay").iterdir()) == ["000000002.npz", "000000003.npz"]
     again.load(range(replay.first_epoch, 4))
-    for one, other in zip(*(sample(each, batch_size=9, max_seq_len=2) for each in (replay, again)), strict=True):
+    for one, other in zip(
+        *(as_arrays(sample(each, batch_size=9, max_seq_len=2)) for each in (replay, again)), strict=True
+    ):
         assert_array_equal(one, other)
 
 
@@ -64,7 +77,7 @@ def test_the_oldest_go_but_demonstrations_stay_and_reloading_samples_the_same(tm
 def test_windows_are_placed_uniformly_and_keep_their_time(tmp_path, overhang, spans):
     replay = ReplayBuffer(tmp_path, SHAPE, 1)
     replay.add(0, [trial(0, 4)])
-    rows, before, time, lengths = sample(replay, batch_size=3000, max_seq_len=2, overhang=overhang)
+    rows, before, time, lengths = as_arrays(sample(replay, batch_size=3000, max_seq_len=2, overhang=overhang))
     assert_array_equal(rows, trial(0, 4)[time])
     assert_array_equal(before[:, 1], np.maximum(time - 1, 0))
     found = Counter(f"{each[0]}{each[-1]}" for each in np.split(time, lengths.cumsum())[:-1])
