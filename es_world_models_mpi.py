@@ -8,7 +8,10 @@
 Vision (V) is a VAE that compresses a frame into a latent z. Memory (M) is an MDN-RNN that predicts the next z, and so
 can dream the game. A linear controller (C) acts on z and M's state, and an evolution strategy searches its weights.
 `train` goes through the paper's five steps: collect rollouts, train V, encode the frames, train M, and evolve C.
-docs/world_models.md lists the differences from the original. What is written `extras.name` is our own addition.
+
+The paper is `Vae`, `MdnRnn`, `Controller`, `rollout`, `dream`, `Cma` and those steps. `VaeGan`, the other strategies,
+--fitness, --cap-time and --fall-back are options of the original program and its forks. A branch that leads to
+`extras.name` is our addition, and is off by default. docs/world_models.md lists the differences from the original.
 
 Shapes: B frames or episodes of a batch, T steps, Z latent size, H hidden size of M, K mixture components,
 A action size, P population, N weights of a controller, E episodes per candidate.
@@ -45,12 +48,13 @@ from envs.pixels.interface import Game
 from envs.pixels.spec import GameSpec
 from extras import world_models as extras
 
-# Plumbing: storage, seeds, checks, the log, and a quicker nn.LSTM.
+# No additions, but plumbing: storage, seeds, checks, the log, and a quicker nn.LSTM.
 from extras.world_models.agent_copy import open_ranks
 from extras.world_models.agent_parts import digest_of, load_pretrained_parts, mark_finished
 from extras.world_models.checks import check_training, fit_to_game, require_disk_space
 from extras.world_models.dataset import Dataset, Episodes, device_of, to_images
 from extras.world_models.diagnostics import describe, generation_metrics, memory_metrics, vision_metrics
+from extras.world_models.dream_starts import DreamStarts
 from extras.world_models.episodes import EpisodeFiles
 from extras.world_models.evaluation import agent_to_evaluate, evaluating, report
 from extras.world_models.flags import SavedWithC, SavedWithM, SavedWithV
@@ -81,7 +85,7 @@ PRESETS: dict[str, dict[str, Any]] = {
 
 @dataclass(frozen=True, kw_only=True)
 class VisionArgs(SavedWithV):
-    """The flags that a loaded V brings along."""
+    """The flags that shape V. They are saved with it, and loading V restores them."""
 
     env_id: str = "carracing"
     """game to learn: carracing, doom, a Gymnasium id, module:Id-v0 or module:factory"""
@@ -96,7 +100,7 @@ class VisionArgs(SavedWithV):
 
 @dataclass(frozen=True, kw_only=True)
 class MemoryArgs(SavedWithM):
-    """The flags that a loaded M brings along. It gives way on the `Inherited` ones, if they are typed."""
+    """The flags that shape M. Loading M restores them, though the command line may override an `Inherited` one."""
 
     action_repeat: Count = 1
     """frames of the game for which each action is held"""
@@ -112,7 +116,7 @@ class MemoryArgs(SavedWithM):
 
 @dataclass(frozen=True, kw_only=True)
 class ControllerArgs(SavedWithC):
-    """The flags that a loaded C brings along."""
+    """The flags that shape C. Loading C restores them."""
 
     controller: Literal["z", "zh", "zc", "zch", "z-hidden"] = "zh"
     """inputs of C: z, and the LSTM's output h or cell c; z-hidden puts a hidden layer of 40 units after z"""
@@ -135,7 +139,9 @@ class LaunchArgs(LaunchFlags):
 class Args(extras.Args, LaunchArgs, ControllerArgs, MemoryArgs, VisionArgs, RunArgs):
     """Train a world model and evolve a controller for it. `eval` scores one."""
 
-    # `extras.Args` has our additions' flags, the checks of all flags, and `game`: the `GameSpec` of --env-id.
+    # `extras.Args` checks all flags, and has `game`, the `GameSpec` of --env-id. It also has our additions' flags, such
+    # as bright_weight, dream_dropout, normalize_rewards, components (of a PCA) and average_decay, which are all off.
+    # A `Count` or a `Size` is at least 1, and a `Whole` at least 0.
 
     # The data set
     max_steps: Count | None = None
@@ -510,13 +516,13 @@ class MdnRnn(nn.Module):
         self.args = args
         inputs = args.latent_size + action_size
         width = args.memory_width
-        self.starts = extras.DreamStarts(args)  # recorded first frames, from which dreams begin
+        self.starts = DreamStarts(args)  # recorded first frames, from which dreams begin
         self.lstm = extras.RegularisedLSTM(args, inputs) if args.regularises_lstm else LSTM(inputs, width)
         self.mixture = nn.Linear(width, 3 * args.mixtures * args.latent_size)
         self.done = nn.Linear(width, 1) if args.done_coef else None
         self.reward = nn.Linear(width, 1) if args.reward_coef else None
         self.register_buffer("reward_scale", torch.ones(()), persistent=args.normalize_rewards)
-        forget_bias = self.lstm.get_parameter("bias_hh_l0").data[width : 2 * width]
+        _, forget_bias, _, _ = self.lstm.get_parameter("bias_hh_l0").data.chunk(4)  # of the gates i, f, g and o
         forget_bias += 1  # the forget gate starts open
 
     def initial_state(self, count: int) -> LstmState:
@@ -524,7 +530,10 @@ class MdnRnn(nn.Module):
         return LstmState(h=h, c=torch.zeros_like(h))
 
     def dream_start(self, seeds: np.ndarray) -> tuple[Tensor, Tensor, LstmState]:
-        """The mu and logvar of each dream's first z, and M's state there."""
+        """V's mu and logvar for the first frame of a random recorded episode, and M's state there, which is zero.
+
+        Under --dream-starts anywhere, they are those of any recorded step.
+        """
         mu, logvar, h, c = self.starts(seeds)
         return mu, logvar, LstmState(h=h, c=c)
 
@@ -558,30 +567,30 @@ class MdnRnn(nn.Module):
         outputs, _ = self.unroll(z, action, self.initial_state(z.shape[1]))
         return self.predict(outputs)
 
-    def losses(self, z: Tensor, batch: Episodes, steps: float) -> dict[str, Tensor]:
+    def losses(self, z: Tensor, batch: Episodes, mean_steps: float) -> dict[str, Tensor]:
         """M's whole loss under "memory", and its parts: "latent" (NLL of the next z), "done" and "reward".
 
         z is [T + 1, B, Z], and the batch's episodes are padded to the longest. `batch.action` [T, B, A] was taken on
         seeing z[t], and earned `batch.reward` [T, B]. `batch.terminated` [T, B] is 1 where it ended the game, which
         a time limit does not. `batch.valid` [T, B] is 0 on padding.
-        Each loss is summed over the valid steps, and divided by `steps`: their number in an average minibatch.
+        Each loss is summed over the valid steps, and divided by `mean_steps`: their number in an average minibatch.
         """
         args = self.args
         prediction = self(z[:-1], batch.action)
 
         has_next_z = batch.valid * (1 - batch.terminated)  # [T, B] nothing follows a terminal step
         nll = prediction.nll(z[1:]).mean(-1)  # [T, B] per dimension of z
-        parts = {"latent": (nll * has_next_z).sum() / steps}
+        parts = {"latent": (nll * has_next_z).sum() / mean_steps}
         loss = parts["latent"]
 
         if prediction.done is not None:
             weight = batch.valid * (1 + (args.done_weight - 1) * batch.terminated)
             error = functional.binary_cross_entropy_with_logits(prediction.done, batch.terminated, reduction="none")
-            parts["done"] = (error * weight).sum() / steps
+            parts["done"] = (error * weight).sum() / mean_steps
             loss = loss + args.done_coef * parts["done"]
         if prediction.reward is not None:
             error = ((prediction.reward - batch.reward / args.action_repeat) / self.reward_scale).square()
-            parts["reward"] = (error * batch.valid).sum() / steps
+            parts["reward"] = (error * batch.valid).sum() / mean_steps
             loss = loss + args.reward_coef * parts["reward"]
         return {"memory": loss, **parts}
 
@@ -599,12 +608,12 @@ class Controller(nn.Module):
         self.args = args
         self.game = game
         self.pca = extras.Pca(args) if args.components else nn.Identity()
-        num_inputs = args.components or args.input_size
+        num_inputs = args.components or args.input_size  # so many principal components, or all of [z, h]
         if args.controller == "z-hidden":
             self.layers = [(num_inputs, 40), (40, game.action_size)]
         else:
             self.layers = [(num_inputs, game.action_size)]
-        num_weights = sum((inputs + 1) * outputs for inputs, outputs in self.layers)
+        num_weights = sum((fan_in + 1) * fan_out for fan_in, fan_out in self.layers)
         self.register_buffer("weights", torch.zeros(num_weights))
 
     def inputs(self, z: Tensor, state: LstmState) -> Tensor:
@@ -618,16 +627,16 @@ class Controller(nn.Module):
 
     def forward(self, weights: Tensor, z: Tensor, state: LstmState) -> Tensor:  # weights [B, N] -> actions [B, A]
         x = self.pca(self.inputs(z, state))
-        for inputs, outputs in self.layers:
+        for fan_in, fan_out in self.layers:
             # The vector holds this layer's bias, then its matrix row by row, then the layers after it.
-            bias, matrix, weights = weights.tensor_split([outputs, (inputs + 1) * outputs], dim=1)
-            matrix = matrix.unflatten(1, (inputs, outputs))
+            bias, matrix, weights = weights.tensor_split([fan_out, (fan_in + 1) * fan_out], dim=1)
+            matrix = matrix.unflatten(1, (fan_in, fan_out))
             x = torch.tanh(bias + (matrix * x[:, :, None]).sum(1))
         return self.game.to_action(x)  # to the game's bounds, or for discrete actions a one-hot argmax
 
 
 class Agent(nn.Module):
-    """V, M and C. `mark_finished` gives each a digest, so that parts of different runs are never mixed by mistake."""
+    """V, M and C. `mark_finished` gives each a digest (a hash of its weights), so that runs' parts are never mixed."""
 
     def __init__(self, args: Args, game: GameSpec) -> None:
         super().__init__()
@@ -693,8 +702,8 @@ def rollout(
         )
 
         # The games step.
-        steps = [games[index].step(action[row]) for row, index in enumerate(live.tolist())]
-        frames, reward, terminated, truncated = map(np.array, zip(*steps, strict=True))
+        outcomes = [games[index].step(action[row]) for row, index in enumerate(live.tolist())]
+        frames, reward, terminated, truncated = map(np.array, zip(*outcomes, strict=True))
         yield Transition(
             live=live,
             z=z,
@@ -731,7 +740,7 @@ def dream(agent: Agent, weights: Tensor, seeds: np.ndarray, max_steps: int) -> I
     alive = torch.ones(len(seeds))  # a probability, which only --dream-end expected puts between 0 and 1
 
     mu, logvar, state = memory.dream_start(seeds)
-    normal, _, _ = noise.draw(live)
+    normal = noise.draw(live).normal  # [B, Z]
     z = mu + (logvar / 2).exp() * normal if args.sample_latent else mu
 
     for elapsed in range(0, max_steps, args.action_repeat):
@@ -740,17 +749,18 @@ def dream(agent: Agent, weights: Tensor, seeds: np.ndarray, max_steps: int) -> I
         state = memory.step(z, action, state)
         prediction = memory.predict(state.h)
         duration = alive * min(args.action_repeat, max_steps - elapsed)
+        # Without a reward head, each frame survived pays 1, as in Doom.
         reward = duration if prediction.reward is None else duration * prediction.reward
         yield DreamTransition(live=live, z=z, reward=reward, duration=duration)
 
         # M's sample is the next observation.
-        normal, uniform, done_uniform = noise.draw(live)  # [B, Z], [B, Z], [B]
-        z = prediction.sample(args.temperature, uniform, normal)
+        drawn = noise.draw(live)
+        z = prediction.sample(args.temperature, drawn.uniform, drawn.normal)
         if prediction.done is None:
             continue
 
-        # A dream that has ended, or nearly surely so, leaves the batch.
-        alive = alive * survival(args, prediction.done, done_uniform)
+        # A dream leaves the batch when it has ended, or under --dream-end expected when it nearly surely has.
+        alive = alive * survival(args, prediction.done, drawn.done_uniform)
         running = (alive > 0.02).nonzero()[:, 0]
         if len(running) == 0:
             return
@@ -765,7 +775,7 @@ def dream(agent: Agent, weights: Tensor, seeds: np.ndarray, max_steps: int) -> I
 def survival(args: Args, done_logit: Tensor, uniform: Tensor) -> Tensor:  # [B]
     """The probability that a dream goes on after this step, by the rule of --dream-end."""
     if args.dream_end == "threshold":
-        return (done_logit <= 0).float()
+        return (done_logit <= 0).float()  # the paper's rule: a prediction above 50%, uncorrected for --done-weight
     done_probability = (done_logit - math.log(args.done_weight)).sigmoid()  # the loss's weight multiplied the odds
     if args.dream_end == "sample":
         return (done_probability <= uniform).float()
@@ -784,11 +794,11 @@ def record_episodes(agent: Agent, numbers: np.ndarray, weights: Tensor, policy: 
     args = agent.args
     seeds = np.concatenate([episode_seeds(args.seed, "collect", 1, number) for number in numbers])
     rngs = [make_rng(args.seed, "collector", number) for number in numbers]
-    if policy == "network":  # a random controller for each episode, with heavy-tailed weights
+    if policy == "network":  # in place of `weights`, a random heavy-tailed C for each episode, on the untrained V and M
         random_weights = [rng.uniform(0, 0.01) * rng.standard_cauchy(weights.shape[1]) for rng in rngs]
         weights = torch.from_numpy(np.stack(random_weights)).float()
 
-    games, frames = start_episodes(args, seeds, **args.collect_options)
+    games, frames = start_episodes(args, seeds, **extras.collect_options(args))
     explore = extras.collectors(args, policy, games, rngs)  # sticky and scripted play replace C's actions
     transitions = rollout(agent, weights, games, frames, seeds, explore)
     returns = EpisodeFiles(folder, args).write_rollout(numbers, frames, transitions)
@@ -898,13 +908,31 @@ class Cma(Strategy):
     """
 
     costs: np.ndarray  # [generations, P]
+    search: Any  # pycma's object
 
     def __init__(self, args: Args, size: int) -> None:
         super().__init__(args, size)
         self.restart()
 
+    def restart(self) -> None:
+        """Begin a new search at the present mean and sigma."""
+        self.first_mean = self.mean
+        self.first_sigma = self.sigma
+        self.costs = np.zeros((0, self.args.population))
+        self.build_search()
+
+    def build_search(self) -> None:
+        cma = import_optional("cma", "--optimizer cma")
+        options = {
+            "popsize": self.args.population,
+            "randn": lambda *shape: self.rng.standard_normal(shape),
+            "seed": np.nan,  # leaves numpy's global generator alone
+            "verbose": -9,
+        }
+        self.search = cma.CMAEvolutionStrategy(self.first_mean, float(self.first_sigma), options)
+
     def sample(self, rng: np.random.Generator) -> np.ndarray:
-        self.rng = rng
+        self.rng = rng  # from which pycma's `randn` draws
         return np.array(self.search.ask())
 
     def update(self, candidates: np.ndarray, fitness: np.ndarray, penalty: np.ndarray) -> None:
@@ -921,30 +949,13 @@ class Cma(Strategy):
         self.mean = mean
         self.restart()
 
-    def restart(self) -> None:
-        """Begin a new search at the present mean and sigma."""
-        self.first_mean = self.mean
-        self.first_sigma = self.sigma
-        self.costs = np.zeros((0, self.args.population))
-        self.replay()
-
-    def replay(self) -> None:
-        cma = import_optional("cma", "--optimizer cma")
-        options = {
-            "popsize": self.args.population,
-            "randn": lambda *shape: self.rng.standard_normal(shape),
-            "seed": np.nan,  # leaves numpy's global generator alone
-            "verbose": -9,
-        }
-        self.search: Any = cma.CMAEvolutionStrategy(self.first_mean, float(self.first_sigma), options)
+    def load(self, tensors: Tensors) -> None:
+        super().load(tensors)
+        self.build_search()
         first_generation = int(self.generation) - len(self.costs)
         for generation, cost in enumerate(self.costs, first_generation):
             candidates = self.sample(make_rng(self.args.seed, "candidates", generation))
             self.search.tell(list(candidates), cost.tolist())
-
-    def load(self, tensors: Tensors) -> None:
-        super().load(tensors)
-        self.replay()
         if not np.allclose(self.search.mean, self.mean):  # other rounding gave other candidates for the same costs
             say("Resuming is not exact: this machine or pycma rounds differently. CMA keeps its mean and sigma only.")
             self.restart()
@@ -1057,8 +1068,9 @@ class TrainState:
 
     def __init__(self, args: Args, agent: Agent) -> None:
         self.agent = agent
-        self.vae_optimizer = torch.optim.Adam([{"params": agent.vision.parameters()}], fused=True)
-        self.mdn_rnn_optimizer = torch.optim.Adam(agent.memory.parameters(), fused=True)
+        # `set_learning_rate` gives both their rates. V's weights come as a group, which is empty under --vision none.
+        self.vision_optimizer = torch.optim.Adam([{"params": agent.vision.parameters()}], fused=True)
+        self.memory_optimizer = torch.optim.Adam(agent.memory.parameters(), fused=True)
         es = STRATEGIES[args.optimizer](args, len(agent.controller.weights))
         self.es: Any = extras.Averaged(es) if args.average_decay else es
         self.step_cap = args.step_limit  # frames of a training episode, which --cap-time lowers
@@ -1072,7 +1084,7 @@ class TrainState:
         return snapshot(
             agent=self.agent,
             params=self.best_agent or self.agent,
-            adam={"vision": self.vae_optimizer, "memory": self.mdn_rnn_optimizer},
+            adam={"vision": self.vision_optimizer, "memory": self.memory_optimizer},
             strategy=self.es.tensors(),
             step_cap=self.step_cap,
             best_score=self.best_score,
@@ -1080,7 +1092,7 @@ class TrainState:
 
     def load(self, saved: Tensors) -> None:
         restore(saved, agent=self.agent)
-        restore(named(saved, "adam/"), vision=self.vae_optimizer, memory=self.mdn_rnn_optimizer)
+        restore(named(saved, "adam/"), vision=self.vision_optimizer, memory=self.memory_optimizer)
         self.es.load(named(saved, "strategy/"))
         self.step_cap = int(saved["step_cap"])
         self.best_score = float(saved["best_score"])
@@ -1090,15 +1102,20 @@ class TrainState:
 
 
 # ---------------------------------------------------------------------------------------------------- the five steps
-# Each step is a stage of the run, and is cut into iterations, which a `Schedule` lists. An iteration ends with
-# `run.record`, which logs a row and may save a checkpoint. `run.stage` skips those that a resumed run has finished.
+# Each step is a stage of the run, and is cut into iterations. An iteration ends with `run.record`, which logs a row and
+# may save a checkpoint. `run.stage` skips those that a resumed run has finished. A round's `plan` lists them:
+#     plan.collect, plan.encode    a range of episode numbers for each iteration
+#     plan.vision                  the iterations' numbers; empty after the first round, since V is then frozen
+#     plan.memory                  a range of update numbers for each iteration, from 0 in each round
+#     plan.evolve                  the generations' numbers
 
 
 def collect(args: Args, ranks: RankPool, es: Strategy, numbers: Sequence[int], folder: str) -> Tensors:
     """--collect-policy plays the first round's episodes, and the search's mean those of later rounds."""
-    policy = args.collect_policy if numbers[0] < args.collect_episodes else "controller"
+    is_first_round = numbers[0] < args.collect_episodes  # episodes are numbered through the whole run
+    policy = args.collect_policy if is_first_round else "controller"  # which plays the given weights
     task_size = args.collect_per_task or args.episodes_per_task
-    return ranks.map(record_episodes, numbers, task_size, es.mean[None], policy=policy, folder=folder)
+    return ranks.map(record_episodes, numbers, task_size, candidates=es.mean[None], policy=policy, folder=folder)
 
 
 def collect_rollouts(run: StagedRun, ranks: RankPool, state: TrainState, dataset: Dataset, plan: Schedule) -> None:
@@ -1117,10 +1134,10 @@ def set_learning_rate(args: Args, optimizer: torch.optim.Adam, rate: float, prog
 
 
 def train_vae(run: StagedRun, state: TrainState, dataset: Dataset, plan: Schedule) -> None:
-    """Step 2: fit V to the frames. They do not all fit in memory, so an iteration passes over one group of episodes."""
+    """Step 2: fit V to the frames. They do not all fit in RAM, so an iteration passes over one group of episodes."""
     args = state.agent.args
     vae = state.agent.vision
-    optimizer = state.vae_optimizer
+    optimizer = state.vision_optimizer
 
     for iteration in run.stage("vision", plan.vision):
         frames = dataset.training_frames(iteration)  # uint8 [frames, 64, 64, 3]
@@ -1162,35 +1179,36 @@ def train_mdn_rnn(run: StagedRun, state: TrainState, dataset: Dataset, plan: Sch
     """Step 4: fit M to the encoded episodes, by teacher forcing. An iteration makes one group of updates."""
     args = state.agent.args
     memory = state.agent.memory
-    optimizer = state.mdn_rnn_optimizer
+    optimizer = state.memory_optimizer
 
     for updates in run.stage("memory", plan.memory):
-        if args.normalize_rewards and plan.round == updates.start == 0:
+        is_first = plan.round == 0 and updates.start == 0
+        if is_first and args.normalize_rewards:
             extras.fit_reward_scale(memory, dataset)
-        num_updates = plan.memory[-1].stop
+        num_updates = plan.memory[-1].stop  # of this round
         minibatches = dataset.minibatches(plan.round, updates)  # of whole episodes, drawn at random
 
         history = []
         total_steps = 0.0
         memory.train()
         for update in ticking(updates):
-            batch, steps = next(minibatches)
+            batch, mean_steps = next(minibatches)
             # z is sampled anew each time, so that M cannot overfit one sample.
             z = reparameterise(batch.mu, batch.logvar) if args.sample_latent else batch.mu
-            rate = args.memory_learning_rate * (0.01 + 0.99 * args.memory_decay**update)
+            rate = args.memory_learning_rate * (0.01 + 0.99 * args.memory_decay**update)  # constant by default
             set_learning_rate(args, optimizer, rate, update / num_updates)
-            losses = memory.losses(z, batch, steps)
+            losses = memory.losses(z, batch, mean_steps)
             optimizer.zero_grad()
             losses["memory"].backward()
             nn.utils.clip_grad_value_(memory.parameters(), 1.0)
             optimizer.step()
             history.append({name: loss.detach() for name, loss in losses.items()})
-            total_steps += steps
+            total_steps += mean_steps
         memory.eval()
 
         is_last = updates.stop == num_updates
         if is_last:
-            memory.starts.choose(memory, dataset, plan.round)
+            memory.starts.choose(memory, dataset, plan.round)  # store the frames from which dreams begin
             mark_finished(state.agent, "memory")
         metrics = memory_metrics(memory, dataset, history, updates, is_last)
         run.record(state.snapshot(), metrics, work=int(total_steps))
@@ -1234,25 +1252,25 @@ def generation_seeds(args: Args, generation: int) -> np.ndarray:  # [P, E]
 
 
 def score_candidates(args: Args, ranks: RankPool, candidates: np.ndarray, seeds: np.ndarray, max_steps: int) -> Tensors:
-    """Scatter the episodes over the ranks, and gather each one's "return" and "length" [P, E]."""
+    """Candidate i plays the episodes `seeds[i]`. The ranks share them out, and give "return" and "length" [P, E]."""
     if args.train_in == "dream":
         max_steps = min(max_steps, args.dream_steps or max_steps)
-        return ranks.map(dream_returns, seeds, args.dreams_per_task, candidates, max_steps=max_steps)
-    options = {"max_steps": max_steps, **args.search_options}
-    return ranks.map(episode_returns, seeds, args.episodes_per_task, candidates, **options)
+        return ranks.map(dream_returns, seeds, args.dreams_per_task, candidates=candidates, max_steps=max_steps)
+    options = {"max_steps": max_steps, **extras.search_options(args)}
+    return ranks.map(episode_returns, seeds, args.episodes_per_task, candidates=candidates, **options)
 
 
 def validate_controller(args: Args, ranks: RankPool, state: TrainState) -> dict[str, float]:
     """Score the search's mean. A dream score far above the game's means that C exploits M's errors."""
     mean = state.es.mean[None]  # [1, N]
     seeds = episode_seeds(args.seed, "validate", args.eval_episodes)
-    results = ranks.map(episode_returns, seeds, args.episodes_per_task, mean, max_steps=args.step_limit)
+    results = ranks.map(episode_returns, seeds, args.episodes_per_task, candidates=mean, max_steps=args.step_limit)
     metrics = describe("eval/game_return", results["return"])
     score = metrics.get("eval/game_return", -math.inf)
 
     if args.train_in == "dream":
         seeds = episode_seeds(args.seed, "validate", args.eval_dreams)
-        results = ranks.map(dream_returns, seeds, args.dreams_per_task, mean, max_steps=args.step_limit)
+        results = ranks.map(dream_returns, seeds, args.dreams_per_task, candidates=mean, max_steps=args.step_limit)
         metrics |= describe("eval/dream_return", results["return"])
         if not args.select_in_game:
             score = metrics.get("eval/dream_return", -math.inf)
@@ -1262,15 +1280,16 @@ def validate_controller(args: Args, ranks: RankPool, state: TrainState) -> dict[
 
 
 def keep_best(args: Args, state: TrainState, score: float) -> None:
-    """Keep the search's mean if its score is a record. Otherwise apply --fall-back."""
+    """The search's mean becomes C's weights if its score is the best so far. Otherwise apply --fall-back."""
     agent = state.agent
     best = state.best_agent
-    record = state.best_score
+    score_to_beat = state.best_score
+    # Only with --round-generations: a score in the dream of an earlier M does not count.
     scored_in_dream = args.train_in == "dream" and not args.select_in_game
     if scored_in_dream and best and digest_of(best, "memory") != digest_of(agent, "memory"):
-        record = -math.inf  # it was set in the dream of an earlier M
+        score_to_beat = -math.inf
 
-    if score > record:
+    if score > score_to_beat:
         agent.controller.weights.copy_(torch.from_numpy(state.es.mean))
         mark_finished(agent, "controller")
         state.best_agent = copy.deepcopy(agent).cpu()
@@ -1291,7 +1310,7 @@ def make_agent(args: Args) -> Agent:
 
 def train(args: Args) -> dict[str, Any]:
     """Train, or resume, and return the run's summary. Under your own mpiexec it returns on rank 0 only."""
-    args = fit_to_game(cli.with_saved_flags(args))
+    args = fit_to_game(cli.with_saved_flags(args))  # a game that shows vectors, not frames, gets --vision none
     if must_launch_ranks(workers_for(args.game, args.num_workers)):
         require_disk_space(args)  # without waiting for the ranks to start
         return launch_ranks(train, args, args.num_workers)  # mpiexec calls `train` again, on every rank
@@ -1306,7 +1325,7 @@ def train(args: Args) -> dict[str, Any]:
             # The episodes lie on disk. If a file is missing, the data set makes it again with these two functions.
             dataset = Dataset(run, ranks, state.agent, partial(collect, args, ranks, state.es), encode_episodes)
 
-            # One round, or with --round-generations several (section 5): C collects more, M trains on, V is frozen.
+            # One round, or with --round-generations several (section 5), in which C collects more and M trains on.
             for plan in run.rounds(state.snapshot()):
                 collect_rollouts(run, ranks, state, dataset, plan)
                 train_vae(run, state, dataset, plan)
@@ -1330,7 +1349,7 @@ def evaluate(args: EvalArgs) -> dict[str, Any]:
         if args.policy == "trained":
             weights = agent.controller.weights.numpy()[None]  # [1, N]
             options = {"max_steps": agent.args.step_limit, "reference": reference}
-            results = ranks.map(episode_returns, seeds, agent.args.episodes_per_task, weights, **options)
+            results = ranks.map(episode_returns, seeds, agent.args.episodes_per_task, candidates=weights, **options)
         else:
             results = extras.score_baseline(ranks, agent, args.policy, seeds)
         scores = report(args, agent, results)

@@ -17,12 +17,13 @@ from extras.world_models.vision import shared_locally
 History = Sequence[Mapping[str, Tensor]]  # the losses of each minibatch
 
 _POOR_VISION = (
-    "V is too poor to go on with: it keeps only {:.0%} of what moves between two frames. See its reconstructions "
-    "in TensorBoard, and start again with --vision sprite-vae, more --vision-epochs or a larger --latent-size."
+    "note: V is too poor for a good controller: it keeps only {:.0%} of what moves between two frames. "
+    "The run goes on. See its reconstructions in TensorBoard, and try --vision sprite-vae, more --vision-epochs "
+    "or a larger --latent-size."
 )
 _POOR_MEMORY = (
-    "M is too poor to go on with: it predicts the next z no better than by standing still. "
-    "Start again with --load-vision, and more --memory-updates or --collect-episodes."
+    "note: M is too poor for a good dream: it predicts the next z no better than by standing still. "
+    "The run goes on. Try a new one with --load-vision, and more --memory-updates or --collect-episodes."
 )
 _FLAT_FITNESS = (
     "All candidates still score the same, so the search has nothing to follow. "

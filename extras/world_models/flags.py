@@ -212,15 +212,15 @@ class Args(_LaunchArgs, _ControllerArgs, _MemoryArgs, _VisionArgs, _GameArgs, Ru
     def regularises_lstm(self) -> bool:
         return bool(self.layer_norm or self.memory_dropout or self.dream_dropout or self.buttons)
 
-    @property
-    def collect_options(self) -> dict[str, Any]:
-        """For the games that the data set records."""
-        return {"max_steps": self.collect_step_limit, "random_start": self.random_start}
 
-    @property
-    def search_options(self) -> dict[str, Any]:
-        """For the games in which candidates are scored."""
-        return {"patience": self.patience, "epsilon": self.epsilon}
+def collect_options(args: Args) -> dict[str, Any]:
+    """For the games that the data set records."""
+    return {"max_steps": args.collect_step_limit, "random_start": args.random_start}
+
+
+def search_options(args: Args) -> dict[str, Any]:
+    """For the games in which candidates are scored."""
+    return {"patience": args.patience, "epsilon": args.epsilon}
 
 
 @dataclass(frozen=True, kw_only=True)

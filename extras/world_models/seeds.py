@@ -1,6 +1,7 @@
 """Every random draw of a run follows from its seed."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -20,6 +21,12 @@ def episode_seeds(seed: int, purpose: str, count: int, *indices: int) -> np.ndar
     return lowest + make_rng(seed, purpose, *indices).integers(2**30, size=count)
 
 
+class Drawn(NamedTuple):
+    normal: Tensor  # [B, Z]
+    uniform: Tensor  # [B, Z]
+    done_uniform: Tensor  # [B]
+
+
 class DreamNoise:
     """The random numbers of a batch of dreams. Each dream's depend on its seed alone."""
 
@@ -27,10 +34,10 @@ class DreamNoise:
         self._size = size
         self._steps = self._generate(seeds)
 
-    def draw(self, live: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """One step's, for the `live` dreams: normal numbers [B, size], uniform ones [B, size], and one more [B]."""
+    def draw(self, live: Tensor) -> Drawn:
+        """One step's, for the `live` dreams."""
         normal, uniform, last = next(self._steps)[live].split([self._size, self._size, 1], -1)
-        return normal, uniform, last[:, 0]
+        return Drawn(normal=normal, uniform=uniform, done_uniform=last[:, 0])
 
     def _generate(self, seeds: np.ndarray) -> Iterator[Tensor]:
         distinct_seeds, rows = np.unique(seeds, return_inverse=True)
