@@ -1,4 +1,4 @@
-"""The figures about the two games in docs/world_models.md. Run the speeds on one core of an idle machine.
+"""The figures about the two games in benchmarks/README.md. Run the speeds on one core of an idle machine.
 
 python benchmarks/pixel_games.py car-speed
 python benchmarks/pixel_games.py doom-speed
@@ -20,7 +20,8 @@ import tyro
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from envs.pixels.baselines import BASELINES, make_baseline
-from envs.pixels.games import Game, make_game
+from envs.pixels.games import make_game
+from envs.pixels.interface import Game
 
 
 def _play(game: Game, policy: str, seed: int, **options: Any) -> Iterator[tuple[np.ndarray, np.ndarray, float, bool]]:

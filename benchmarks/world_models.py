@@ -1,4 +1,4 @@
-"""The figures in docs/world_models.md; those about the games alone are in pixel_games.py. Time on an idle machine.
+"""World Models' figures in benchmarks/README.md; those of its games are in pixel_games.py. Time on an idle machine.
 
 python benchmarks/world_models.py dream-speed
 python benchmarks/world_models.py ranks
@@ -27,13 +27,14 @@ import tyro
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import es_world_models_mpi as wm
-from common import machine
+from common import cli, machine
 from common.logs import read_metrics
-from common.mpi_job import _pack
+from common.mpi_tools import RankPool, _pack
 from common.torch_tools import threads
-from extras.world_models.rank_pool import RankPool
+from extras.world_models.agent_copy import AgentCopy
+from extras.world_models.stages import make_schedules
 
-_CAR = Path(wm.__file__).with_name("pretrained") / "world_models_carracing.safetensors"
+_CAR = Path(wm.__file__).with_name("pretrained") / "world_models_car.safetensors"
 _SHORT: dict[str, Any] = dict(
     preset="cpu", generations=40, population=24, episodes_per_candidate=2, episodes_per_task=24,
     average_decay=0.0, eval_every=10, eval_episodes=24, test_episodes=0,
@@ -44,7 +45,7 @@ def dream_speed(steps: int = 60) -> dict[str, Any]:
     """Steps per second on one core with the paper's Doom model, in dreams that never end, each with its own noise."""
     machine.reuse_freed_memory()
     args = wm.Args(env_id="doom", done_coef=0.0, train_in="game")
-    agent = wm.Agent(args).requires_grad_(False)
+    agent = wm.Agent(args, args.game).requires_grad_(False)
     results = {}
     for batch in (1, 64, args.dreams_per_task, 1024):
         weights = np.random.default_rng(0).normal(0, 0.1, (batch, len(agent.controller.weights)))
@@ -73,20 +74,19 @@ def ranks(generations: int = 16) -> dict[str, Any]:
     return results | {"speed_up": results["1 rank(s)"] / results["2 rank(s)"], "same_returns": curves[0] == curves[1]}
 
 
-class _CountingRanks:
-    """Ranks that do no work. As in common/mpi_job.py, all get the same message, and task i goes to rank i mod size."""
+class _CountingRanks(RankPool):
+    """Ranks that do no work. As ever, all get the same message, and task i goes to rank i mod size."""
 
-    def __init__(self, size: int) -> None:
-        self.size = size
-        self.counts: dict[str, float] = {}
+    counts: dict[str, float]
 
-    def map(self, request: Any, tensors: Any, count: int, tick: Any) -> list[dict[str, np.ndarray]]:
+    def _exchange(self, request: Any, tensors: Any, function: Any = None) -> list[Any]:
+        count = request["tasks"]
         self.counts = {
             "megabytes_sent": len(_pack(request, tensors)) * (min(self.size, count) - 1) / 1e6,
             "tasks": count,
             "busiest_over_mean": np.bincount(np.arange(count) % self.size).max() * self.size / count,
         }
-        return [{"return": np.zeros(len(tensors["episodes"]))}]
+        return [{"return": np.zeros(len(tensors["items"]))}]
 
 
 def traffic(size: int = 64) -> dict[str, Any]:
@@ -94,10 +94,10 @@ def traffic(size: int = 64) -> dict[str, Any]:
     results = {}
     for env_id in ("carracing", "doom"):
         args = wm.Args(env_id=env_id)
-        counting: Any = _CountingRanks(size)
-        candidates = np.zeros((args.population, len(wm.Controller(args).weights)))
-        _, task_size, _ = wm.parallel_jobs(args)["evolve"]
-        RankPool(counting).map(wm.episode_returns, wm.generation_seeds(args, 0), task_size, candidates)
+        counting = _CountingRanks(AgentCopy(wm.Agent, wm.Args))
+        counting.size = size
+        candidates = np.zeros((args.population, len(wm.Controller(args, args.game).weights)))
+        wm.score_candidates(args, counting, candidates, wm.generation_seeds(args, 0), args.step_limit)
         results[env_id] = counting.counts
     return results
 
@@ -115,8 +115,8 @@ def cpu_preset(run_dir: Path, env_id: str = "carracing") -> dict[str, Any]:
 
 
 def _stages(run_dir: Path) -> dict[str, float]:
-    schedules = wm.make_schedules(wm.Args(run_dir=run_dir, resume=True))
-    stages = np.array([stage for each in schedules for stage, items in each._asdict().items() for _ in items])
+    schedules = make_schedules(cli.with_saved_flags(wm.Args(run_dir=run_dir, resume=True)))
+    stages = np.array([stage for each in schedules for stage, items in each.stages.items() for _ in items])
     minutes = np.diff([0, *(row["seconds"] for row in read_metrics(run_dir))]) / 60
     return {f"minutes_in_{stage}": minutes[stages == stage].sum() for stage in dict.fromkeys(stages)}
 
@@ -129,18 +129,20 @@ def _trial(folder: Path, **flags: Any) -> dict[str, float]:
     return {"score": round(score), "seconds": round(summary["seconds"]), **held_out}
 
 
-def optimizers(run_dir: Path, seeds: int = 2) -> dict[str, Any]:
-    """Each optimiser at its default rates, on a fixed V and M."""
+def optimizers(run_dir: Path, seeds: int = 2, fixed: Path = _CAR) -> dict[str, Any]:
+    """Each optimiser at its default rates, on the V and M of the checkpoint `fixed`."""
     return {
-        name: [_trial(run_dir / f"{name}-{seed}", optimizer=name, load_memory=_CAR, seed=seed) for seed in range(seeds)]
+        name: [
+            _trial(run_dir / f"{name}-{seed}", optimizer=name, load_memory=fixed, seed=seed) for seed in range(seeds)
+        ]
         for name in ("cma", "ga", "pepg", "ses", "oes")
     }
 
 
-def memory(run_dir: Path, seeds: int = 2) -> dict[str, Any]:
+def memory(run_dir: Path, seeds: int = 2, fixed: Path = _CAR) -> dict[str, Any]:
     """The fixed M, one that is never trained, and none, on the fixed V. The first is the optimisers' cma."""
-    bare: dict[str, Any] = dict(load_vision=_CAR, memory_updates=0, collect_episodes=100)
-    kinds = {"cma": dict(load_memory=_CAR), "untrained": bare, "z-only": bare | dict(controller="z", components=20)}
+    bare: dict[str, Any] = dict(load_vision=fixed, memory_updates=0, collect_episodes=100)
+    kinds = {"cma": dict(load_memory=fixed), "untrained": bare, "z-only": bare | dict(controller="z", components=20)}
     return {
         name: [_trial(run_dir / f"{name}-{seed}", seed=seed, **flags) for seed in range(seeds)]
         for name, flags in kinds.items()

@@ -24,7 +24,8 @@ from common.errors import UserError
 from envs.pixels import games
 from envs.pixels.baselines import make_baseline
 from envs.pixels.chassis import new_car
-from envs.pixels.games import FRAME_SHAPE, PICTURE_SHAPE, check_installed, make_game
+from envs.pixels.games import check_installed, make_game
+from envs.pixels.interface import FRAME_SHAPE, PICTURE_SHAPE
 from envs.pixels.shrinking import Shrinker
 from envs.pixels.stock_car import StockCar
 from envs.pixels.touching import touches
@@ -366,7 +367,7 @@ def test_the_interface_loads_no_game():
     assert not {"numba", "gymnasium", "Box2D", "pygame", "vizdoom"} & set(loaded)
 
 
-def test_missing_packages_are_named_with_the_cure(monkeypatch):
+def test_missing_packages_are_named_with_advice(monkeypatch):
     monkeypatch.setattr(games, "find_spec", lambda module: module not in ("Box2D", "pygame"))
     check_installed("doom")
     with pytest.raises(UserError, match=r"pip install Box2D pygame-ce$"):

@@ -28,18 +28,19 @@ from launching import (
 from numpy.testing import assert_array_equal
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from world_agents import load_agent
 
 import es_world_models_mpi as wm
 from common.checkpoint import load_checkpoint, save_checkpoint
 from common.cli import parse_train_args
 from common.errors import UserError
-from common.mpi_job import Ranks
+from common.mpi_tools import RankPool
 from common.torch_tools import snapshot
 from envs.pixels import car as cars
-from envs.pixels import episodes, games
-from envs.pixels.scores import Scores
+from envs.pixels import games
+from extras.world_models import episodes
 from extras.world_models.agent_parts import PARTS, digest_of, mark_finished
-from extras.world_models.rank_pool import RankPool
+from extras.world_models.testing import Scores
 
 CAR = dict(population=5, episode_seeds="own", round_generations=2, round_episodes=2, round_updates=2, components=3)
 DOOM = dict(env_id="doom", optimizer="pepg", max_steps=400, generations=12, eval_every=6, dream_end="sample")
@@ -190,7 +191,7 @@ def test_a_test_keeps_its_finished_episodes(car, tmp_path):
 )
 def test_variants_train_and_load(tmp_path, flags):
     train(tmp_path, **flags, generations=2)
-    assert wm.load_agent(tmp_path).controller.weights.any()
+    assert load_agent(tmp_path).controller.weights.any()
     assert bool(column(tmp_path, "losses/memory")) == ("memory_updates" not in flags)
 
 
@@ -212,7 +213,7 @@ def test_fitness_cap_and_falling_back(car, tmp_path, monkeypatch):
     assert column(tmp_path, "charts/fitness") == [(1 + 3 + 0) / 3] * 3
     assert caps == [48, 48, 20, 48, 40, 48] and latest(tmp_path)["step_cap"] == 48  # evaluations are never capped
     assert column(tmp_path, "eval/best_return") == [5, 9, 9] and not np.allclose(centres[1], centres[2])
-    for kept in (wm.load_agent(tmp_path).controller.weights, latest(tmp_path)["strategy/mean"]):
+    for kept in (load_agent(tmp_path).controller.weights, latest(tmp_path)["strategy/mean"]):
         assert_array_equal(kept, centres[1].astype(np.float32))
 
 
@@ -247,7 +248,7 @@ def test_elites_of_an_earlier_dream_are_replaced(tmp_path, monkeypatch):
 
 def test_another_runs_parts_are_reused_only_if_they_fit(car, doom, tmp_path):
     train(tmp_path / "new", load_vision=car, memory_updates=0, generations=1)
-    new, old = wm.load_agent(tmp_path / "new"), wm.load_agent(car)
+    new, old = load_agent(tmp_path / "new"), load_agent(car)
     assert new.digests[0].equal(old.digests[0]) and not new.digests[1].equal(old.digests[1])
     assert not column(tmp_path / "new", "losses/vision")
     train(tmp_path / "other", seed=1, generations=1)
@@ -280,6 +281,7 @@ def test_another_runs_parts_are_reused_only_if_they_fit(car, doom, tmp_path):
         (dict(train_in="dream", reward_coef=0.0), "--reward-coef 1"),
         (dict(env_id="doom", memory_updates=0), "untrained M cannot dream"),
         (dict(temperature=float("nan")), "--temperature must be between"),
+        (dict(generations=10**7), "--generations must be between 1 and 1000000"),
         (dict(held_out_episodes=5), "--held-out-episodes must be below"),
         (dict(memory_width=4096, memory_batch=100_000, max_steps=1000), "GiB of memory"),
     ],
@@ -305,7 +307,7 @@ def test_each_game_has_its_presets_on_the_command_line(doom):
 
     assert (parse("").latent_size, parse("--env-id doom").latent_size) == (32, 64)
     chosen = parse("--latent-size 32 --env-id doom --preset cpu --temperature 2")
-    assert vars(chosen) == vars(wm.Args(preset="cpu", env_id="doom", latent_size=32, temperature=2.0))
+    assert chosen == wm.Args(preset="cpu", env_id="doom", latent_size=32, temperature=2.0)
     resumed = parse(f"--run-dir {doom} --resume")
     assert (resumed.env_id, resumed.latent_size, resumed.optimizer) == ("doom", 4, "pepg")
 
@@ -334,13 +336,13 @@ def test_a_video_never_replaces_the_checkpoint(car, tmp_path, capsys):
 
 
 def test_generations_send_weights_and_seeds_but_not_the_agent(car, tmp_path, monkeypatch):
-    sent, send = [], Ranks.map
+    sent, send = [], RankPool._exchange
 
     def counted(ranks, request, tensors, *rest):
         sent.append(sum(tensor.nbytes for tensor in tensors.values()))
         return send(ranks, request, tensors, *rest)
 
-    monkeypatch.setattr(Ranks, "map", counted)
+    monkeypatch.setattr(RankPool, "_exchange", counted)
     train(tmp_path, load_memory=car, generations=5)
     first_generation = next(index for index, size in enumerate(sent) if size < 2000)
     assert sent[first_generation - 1] > 50_000 and len(sent[first_generation:]) >= 5
@@ -359,7 +361,7 @@ def test_deleted_episodes_are_named_and_the_run_says_whether_it_is_still_exact(t
     said = capsys.readouterr().err
     assert said.count("frames/0000000.safetensors is missing") == said.count("is missing") == 1
     assert ("Resuming is not exact" not in said) == exact
-    assert np.array_equal(*(latest(each)["agent/seals"] for each in (whole, robbed))) == exact
+    assert np.array_equal(*(latest(each)["agent/digests"] for each in (whole, robbed))) == exact
 
 
 def test_episodes_that_a_loaded_model_never_collected_are_not_called_missing(car, tmp_path, capsys):
@@ -398,7 +400,7 @@ def test_a_million_episodes_are_refused_without_a_rank_or_a_look_at_each_file(tm
 
 @pytest.mark.parametrize(("value", "words"), [(np.nan, "weights that are NaN"), (1e30, "action is not finite")])
 def test_eval_refuses_an_agent_that_has_diverged(car, tmp_path, capsys, value, words):
-    agent, path = wm.load_agent(car).requires_grad_(False), tmp_path / "diverged.safetensors"
+    agent, path = load_agent(car).requires_grad_(False), tmp_path / "diverged.safetensors"
     for weight in agent.vision.encoder.parameters():
         weight.fill_(value)
     for part in PARTS:

@@ -11,33 +11,41 @@ import psutil
 import pytest
 from launching import ROOT, assert_all_end, launch, loopback_only
 
-from common.mpi_environment import choose_library
+from common.mpi_tools import choose_library
 
 TOY = """
 import json, os, signal, sys, time
 from dataclasses import dataclass
 import numpy as np
 from common.errors import UserError
-from common.mpi_job import join_job
-from common.mpi_launch import launch_ranks, must_launch_ranks
+from common.mpi_tools import join_job, launch_ranks, must_launch_ranks
 
-def work(request, tensors, tasks):
-    for task in tasks:
-        if task == 1 and request["mode"] == "raise":
-            raise RuntimeError("the toy broke")
-        if task == 1 and request["mode"] in ("die", "save"):
-            os.kill(os.getpid(), 9)
-        if request["mode"] == "stop":
-            time.sleep(0.01)
-        yield {"value": tensors["x"] * task, "pid": np.array(os.getpid()), "cpu": np.array(time.process_time())}
+class Replica:
+    def pack(self, model):
+        return {}, {"x": model}
+    def update(self, header, tensors):
+        self.x = tensors["x"]
+    def call(self, function, *rows, **options):
+        return function(self.x, *rows, **options)
+
+def work(x, tasks, mode):
+    if tasks[0] == 1 and mode == "raise":
+        raise RuntimeError("the toy broke")
+    if tasks[0] == 1 and mode in ("die", "save"):
+        os.kill(os.getpid(), 9)
+    if mode == "stop":
+        time.sleep(0.01)
+    return {"value": tasks[:, None] * x, "pid": np.array([os.getpid()]), "cpu": np.array([time.process_time()])}
 
 def lead(ranks, mode):
-    def ask(count, tick=lambda share: None):
-        return ranks.map({"mode": mode}, {"x": np.arange(100_000)}, count, tick)
+    ranks.broadcast(np.arange(100_000))
+    def ask(count):
+        return ranks.map(work, range(count), task_size=1, mode=mode)
     def refuse(share):
         raise UserError("the toy refuses")
     if mode == "stop":
-        ask(100_000, refuse)
+        ranks.on_progress = refuse
+        ask(100_000)
     if mode == "save":  # like a run, which outlasts the launcher's signals to write its checkpoint
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: None)
@@ -49,9 +57,8 @@ def lead(ranks, mode):
     results = ask(7)
     print("working", flush=True)
     time.sleep({"idle": 1, "linger": 600}.get(mode, 0))
-    spent = float(ask(2)[1]["cpu"] - results[1]["cpu"])
-    pids = [int(each["pid"]) for each in results]
-    return {"values": [int(each["value"][-1]) for each in results], "pids": pids, "spent": spent}
+    spent = float(ask(2)["cpu"][1] - results["cpu"][1])
+    return {"values": results["value"][:, -1].tolist(), "pids": results["pid"].tolist(), "spent": spent}
 
 @dataclass
 class Args:
@@ -61,7 +68,7 @@ class Args:
 def job(args):
     if must_launch_ranks(args.size):
         return launch_ranks(job, args, args.size)
-    with join_job(work) as ranks:
+    with join_job(Replica()) as ranks:
         return lead(ranks, args.mode)
 
 if __name__ == "__main__":
@@ -98,6 +105,7 @@ def test_a_failure_on_any_rank_ends_the_job(toy, mode, words):
     done = launch(toy, mode, 2)
     assert done.returncode == 1 and words in done.stderr
     assert ("--resume" in done.stderr) == (mode != "stop")
+    assert mode != "raise" or f'{toy.name}", line' in done.stderr  # the error keeps its traceback
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM, signal.SIGHUP])
@@ -121,10 +129,6 @@ def test_output_beyond_ascii_arrives_whole(toy):
 def test_rank_0_saves_and_then_ends_when_another_rank_is_killed(toy):
     done = subprocess.run([sys.executable, toy, "save", "2"], capture_output=True, text=True, timeout=60)
     assert (done.returncode, done.stdout) == (1, "saved\n") and "failed or was killed" in done.stderr
-
-
-def test_an_error_in_a_ranks_work_keeps_its_traceback(toy):
-    assert f'{toy.name}", line' in launch(toy, "raise", 2).stderr
 
 
 @pytest.mark.parametrize("redirection", ["2>&-", "2>/dev/full"])

@@ -11,6 +11,7 @@ from numpy.testing import assert_allclose
 from safetensors.numpy import load_file
 from torch import distributions
 from torch.testing import assert_close
+from world_agents import load_agent, new_agent
 
 import es_world_models_mpi as wm
 from common.checkpoint import named
@@ -18,16 +19,16 @@ from common.errors import UserError
 from common.torch_tools import snapshot
 from envs.pixels.games import make_game
 from extras.world_models.agent_parts import load_part, mark_finished
+from extras.world_models.dataset import to_batch
 from extras.world_models.lstm import LSTM
-from extras.world_models.rank_pool import open_ranks
 
 CPU = torch.device("cpu")
 
 
 def make_agent(**flags):
     torch.manual_seed(0)
-    agent = wm.Agent(wm.Args(preset="smoke", **flags))
-    agent.memory.starts.normal_()
+    agent = new_agent(wm.Args(preset="smoke", **flags))
+    agent.memory.starts.rows.normal_()
     return agent.requires_grad_(False)
 
 
@@ -45,7 +46,7 @@ def count(module):
     [("carracing", (4_348_547, 422_368 + 4 * 256, 867)), ("doom", (4_446_915, 1_678_785, 1_088 + 1))],
 )
 def test_the_paper_preset_has_the_published_sizes(env_id, sizes):
-    agent = wm.Agent(wm.Args(env_id=env_id))
+    agent = new_agent(wm.Args(env_id=env_id))
     assert (count(agent.vision), count(agent.memory), len(agent.controller.weights)) == sizes
 
 
@@ -64,11 +65,11 @@ def test_the_controller_reads_bias_then_rows(mode):
 
 
 def test_components_are_white_and_keep_the_largest_variance():
-    controller = make_agent(components=2).controller
+    pca = make_agent(components=2).controller.pca
     inputs = 5 + torch.randn(4000, 12) * torch.tensor([0.1] * 10 + [3.0, 2.0])
-    controller.whiten(inputs)
-    assert_close(((inputs - controller.centre) @ controller.basis).T.cov(), torch.eye(2), atol=0.01, rtol=0)
-    assert controller.basis[:10].abs().max() < 0.01
+    pca.fit(inputs)
+    assert_close(pca(inputs).T.cov(), torch.eye(2), atol=0.01, rtol=0)
+    assert pca.basis[:10].abs().max() < 0.01
 
 
 @pytest.mark.smoke
@@ -95,8 +96,9 @@ def test_kl_costs_nothing_below_the_floor(vision):
     assert gradient(50.0) == 0 < gradient(0.0)
 
 
-def test_bright_pixels_share_their_extra_weight():
-    vision, images = make_agent(bright_weight=10.0, kl_tolerance=100.0).vision, torch.zeros(2, 3, 64, 64)
+@pytest.mark.parametrize("kind", ["vae", "patch-vae"])
+def test_bright_pixels_share_their_extra_weight(kind):
+    vision, images = make_agent(vision=kind, bright_weight=10.0, kl_tolerance=100.0).vision, torch.zeros(2, 3, 64, 64)
     vision.decode = lambda z: torch.zeros(len(z), 3, 64, 64)
     images[0, 0, 0, :2], images[1, 0, 0, :24], images[:, 1, 5, 5] = 1, 1, 1  # red pixels, and a green one
     losses = vision.losses(images)
@@ -125,7 +127,7 @@ def test_the_mixture_loss_is_torchs(components, size, seed):
     (logit, mean, log_std), z = torch.randn(3, 2, components, size), torch.randn(2, size)
     parts = distributions.Normal(mean.mT, log_std.mT.exp())
     exact = distributions.MixtureSameFamily(distributions.Categorical(logits=logit.mT), parts)
-    assert_close(wm.mixture_nll(wm.Prediction(logit, mean, log_std, None, None), z), -exact.log_prob(z))
+    assert_close(wm.Prediction(logit, mean, log_std, None, None).nll(z), -exact.log_prob(z))
 
 
 @pytest.mark.smoke
@@ -136,7 +138,7 @@ def test_dreamed_latents_have_the_tempered_mixtures_moments(temperature):
     draws, odds = 200_000, distributions.Categorical(logits=logit / temperature)
     exact = distributions.MixtureSameFamily(odds, distributions.Normal(mean, std * temperature**0.5))
     prediction = wm.Prediction(*(x[:, None].expand(draws, 3, 1) for x in (logit, mean, std.log())), None, None)
-    z = wm.sample_mixture(prediction, temperature, torch.rand(draws, 1), torch.randn(draws, 1))
+    z = prediction.sample(temperature, torch.rand(draws, 1), torch.randn(draws, 1))
     assert z.mean() == pytest.approx(exact.mean.item(), abs=0.02)
     assert z.var() == pytest.approx(exact.variance.item(), rel=0.02)
 
@@ -155,10 +157,11 @@ def test_mdn_rnn_losses_skip_padding_and_what_follows_a_death():
         for t, action in enumerate(torch.tensor(each["action"]).float()):
             state = memory.step(z[t][None], action[None], state)
             said = memory.predict(state.h)
-            latent += 0 if each["terminated"][t] else wm.mixture_nll(said, z[t + 1][None]).mean()
+            latent += 0 if each["terminated"][t] else said.nll(z[t + 1][None]).mean()
             done += -10 * said.done.sigmoid().log() if each["terminated"][t] else -(1 - said.done.sigmoid()).log()
             reward += (said.reward - each["reward"][t] / 4) ** 2
-    losses = wm.mdn_rnn_losses(memory, wm.to_sequences(episodes, False, CPU), 9)
+    batch = to_batch(episodes, CPU)
+    losses = memory.losses(batch.mu, batch, 9)
     wanted = {"memory": latent + done + reward / 2, "latent": latent, "done": done, "reward": reward}
     assert {name: 9 * x.item() for name, x in losses.items()} == pytest.approx(
         {name: x.item() for name, x in wanted.items()}, rel=1e-5
@@ -186,11 +189,11 @@ def test_playing_gives_the_states_of_the_training_pass(env_id):
 def test_dreams_that_begin_anywhere_have_the_state_of_that_step(tmp_path):
     flags = dict(preset="smoke", env_id="doom", dream_starts="anywhere", sample_latent=False, buttons=True)
     wm.train(wm.Args(**flags, generations=1, num_workers=1, test_episodes=0, run_dir=tmp_path))
-    memory, recorded = wm.load_agent(tmp_path).memory.requires_grad_(False), []
+    memory, recorded = load_agent(tmp_path).memory.requires_grad_(False), []
     for path in (tmp_path / "episodes" / "latents").iterdir():
         episode = {name: torch.tensor(x).float() for name, x in load_file(path).items()}
         pressed = (episode["action"] > 1 / 3).float() - (episode["action"] < -1 / 3).float()
-        h = memory.lstm(torch.cat([episode["mu"][:-1], pressed], -1))[0]
+        h = torch.nn.LSTM.forward(memory.lstm, torch.cat([episode["mu"][:-1], pressed], -1))[0]
         recorded.append(torch.cat([episode["mu"][:-1], torch.cat([0 * h[:1], h[:-1]])], -1))
     mu, _, state = memory.dream_start(np.arange(10))
     assert state.h.any() and torch.cdist(torch.cat([mu, state.h], -1), torch.cat(recorded)).amin(1).max() < 2e-3
@@ -210,9 +213,9 @@ def dream_returns(agent, weights, seeds, max_steps):
 
 
 @pytest.mark.smoke
-@pytest.mark.parametrize("end", ["threshold", "sample", "expected"])
-def test_a_batch_of_dreams_equals_one_at_a_time(end):
-    agent = make_agent(env_id="doom", dream_end=end, temperature=1.2, done_weight=1.0)
+@pytest.mark.parametrize(("end", "dropout"), [("threshold", 0), ("sample", 0), ("expected", 0), ("sample", 0.3)])
+def test_a_batch_of_dreams_equals_one_at_a_time(end, dropout):
+    agent = make_agent(env_id="doom", dream_end=end, dream_dropout=dropout, temperature=1.2, done_weight=1.0)
     agent.memory.done.weight.mul_(12)
     agent.memory.done.bias.fill_(-2.5)
     weights, seeds = random_weights(agent, 8), [5, 6, 7, 8, 5, 6, 9, 10]
@@ -261,7 +264,7 @@ def test_parts_that_do_not_belong_together_are_refused(changed):
 def test_each_candidate_is_scored_on_its_own_row_of_episodes():
     agent = make_agent(done_coef=0.0)
     candidates, seeds = random_weights(agent, 3), np.arange(6).reshape(3, 2)
-    with open_ranks(wm.Agent, wm.Args) as ranks:
+    with wm.open_ranks(wm.Agent, wm.Args) as ranks:
         ranks.broadcast(agent)
         played = ranks.map(wm.dream_returns, seeds, 4, candidates.numpy(), max_steps=20)
     alone = [dream_returns(agent, own.expand(2, -1), row, 20) for own, row in zip(candidates, seeds, strict=True)]

@@ -4,6 +4,7 @@ import json
 import re
 from collections import Counter
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import gymnasium
 import numpy as np
@@ -15,18 +16,22 @@ from hypothesis import strategies as st
 from launching import ROOT, WORLD, assert_same_run, call, refusal, succeed
 from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
+from world_agents import load_agent, new_agent
 
 import es_world_models_mpi as wm
 import plainrl
 from common.checkpoint import load_checkpoint
 from common.errors import UserError
 from common.machine import idle_worker_notes
-from common.mpi_job import _pack
+from common.mpi_tools import RankPool, _pack
 from envs.gym.naming import EnvName
 from envs.gym.spaces import Spaces
 from envs.pixels.gym_frames import resized, to_rgb, value_range
-from envs.pixels.gym_game import GymSpec
-from extras.world_models.rank_pool import RankPool
+from envs.pixels.gym_game import GymSpec, SavedSpec
+from extras.world_models.dataset import to_batch
+from extras.world_models.diagnostics import motion_errors, validate_mdn_rnn
+from extras.world_models.seeds import dropout_masks
+from extras.world_models.stages import make_schedules, parallel_jobs
 
 RECALL = "own_envs:Recall"
 
@@ -39,7 +44,7 @@ def train(run_dir, **flags):
 @pytest.fixture
 def catch(tmp_path, monkeypatch):
     """The game of the docs, in the working folder."""
-    (source,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "world_models.md").read_text(), re.DOTALL)
+    (source,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "world_models_games.md").read_text(), re.DOTALL)
     (tmp_path / "mygame.py").write_text(source)
     monkeypatch.chdir(tmp_path)
     return "mygame:Catch-v0"
@@ -81,7 +86,7 @@ def test_each_plane_has_a_colour_of_its_own(channels):
     st.integers(0, 100),
 )
 def test_the_action_that_m_reads_is_the_one_that_the_game_gets(space, seed):
-    spec = GymSpec(EnvName("absent"), False).with_spaces(Spaces(spaces.Discrete(2), space))
+    spec = SavedSpec("absent", Spaces(spaces.Discrete(2), space), render_frames=False)
     outputs = np.random.default_rng(seed).uniform(-1, 1, (3, spec.action_size)).astype(np.float32)
     for output, action in zip(outputs, spec.to_action(torch.tensor(outputs)).numpy(), strict=True):
         taken = spec.spaces.actions.decode(spec.entries_of(action, None))
@@ -122,8 +127,8 @@ def test_a_programs_own_loop_earns_what_eval_reports(tmp_path, flags):
 def test_an_m_that_has_learned_nothing_is_named_and_vectors_need_no_v(tmp_path, capsys):
     train(tmp_path, env_id="Pendulum-v1", test_episodes=0)
     assert re.findall(r"(.) is too poor", capsys.readouterr().err) == ["M"]
-    vision = wm.load_agent(tmp_path).vision
-    frames = wm.EpisodeFiles(tmp_path / "episodes", wm.load_agent(tmp_path).args).read_frames
+    vision = load_agent(tmp_path).vision
+    frames = wm.EpisodeFiles(tmp_path / "episodes", load_agent(tmp_path).args).read_frames
     z, _ = vision.encode(torch.tensor(np.concatenate([frames(number)["frames"] for number in (2, 3, 4)])))
     assert_allclose([z.mean(0), z.std(0, correction=0)], [[0] * 3, [1] * 3], atol=1e-4)
 
@@ -174,7 +179,7 @@ class Lever(gymnasium.Env):
 
 @pytest.mark.parametrize("epsilon", [0, 0.25, 1])
 def test_epsilon_is_the_share_of_random_actions(epsilon):
-    agent = wm.Agent(wm.fit_to_game(wm.Args(env_id=f"{__name__}:Lever"))).requires_grad_(False)
+    agent = new_agent(wm.fit_to_game(wm.Args(env_id=f"{__name__}:Lever"))).requires_grad_(False)
     never_pulls = torch.zeros(4, len(agent.controller.weights))
     returns = wm.episode_returns(agent, np.array([0, 0, 1, 2]), never_pulls, epsilon)["return"]
     assert returns[0] == returns[1]
@@ -214,10 +219,10 @@ def test_m_is_judged_on_the_dimensions_that_change():
     z = np.random.default_rng(0).normal(size=(2001, 4)) * [1, 1, 1, 0]
     steps = dict.fromkeys(["reward", "terminated"], np.zeros(2000))
     episode = dict(mu=z, logvar=z, action=np.zeros((2000, 3)), **steps)
-    state = SimpleNamespace(agent=wm.Agent(args), dataset=SimpleNamespace(latents=lambda numbers: [episode]))
-    for weight in state.agent.memory.mixture.parameters():
+    memory = new_agent(args).memory
+    for weight in memory.mixture.parameters():
         weight.data.zero_()  # N(0, 1), where standing still has twice the variance
-    gain = wm.validate_mdn_rnn(args, state)["held_out/gain_over_standing_still"]
+    gain = validate_mdn_rnn(memory, to_batch([episode], "cpu"))["held_out/gain_over_standing_still"]
     assert gain == pytest.approx(np.log(2) / 2, abs=0.03)
 
 
@@ -262,7 +267,7 @@ def test_the_sprite_vae_finds_a_ball_beside_a_large_thing_and_the_patch_vae_does
 
     def error_of_a_linear_readout(kind):
         torch.manual_seed(0)
-        vae = wm.Agent(wm.Args(preset="smoke", vision=kind, latent_size=16, kl_tolerance=0)).vision
+        vae = new_agent(wm.Args(preset="smoke", vision=kind, latent_size=16, kl_tolerance=0)).vision
         vae.calibrate(wm.to_images(frames))
         optimizer = torch.optim.Adam(vae.parameters(), 3e-3)
         for _ in range(100):
@@ -297,20 +302,22 @@ def test_a_reconstruction_without_the_ball_keeps_none_of_its_motion():
     images[0, :, 9, 9] = images[1, :, 9, 12] = 1
     for decode, kept in [(lambda z: z, 1), (lambda z: z / 2, 0.75), (torch.zeros_like, 0)]:
         vae = SimpleNamespace(encode=lambda images: (images, None), decode=decode)
-        lost, whole = wm.motion_errors(vae, images[:1], images[1:])
+        lost, whole = motion_errors(vae, images[:1], images[1:])
         assert 1 - lost / whole == pytest.approx(kept)
 
 
 def memory_and_inputs(**flags):
     torch.manual_seed(0)
-    memory = wm.MdnRnn(wm.Args(preset="smoke", **flags))
+    memory = wm.MdnRnn(wm.Args(preset="smoke", **flags), action_size=3)
     return memory, torch.randn(6, 2, 4), torch.randn(6, 2, 3), wm.LstmState(*torch.randn(2, 2, 8))
 
 
 def test_a_dropout_mask_is_torchs_lstm_with_those_columns_of_its_weights_scaled():
-    memory, z, action, state = memory_and_inputs()
+    memory, z, action, state = memory_and_inputs(dream_dropout=0.5)
     mask = 2.0 * (torch.rand(12) < 0.5)
-    outputs, last = memory.unroll(z, action, state, mask.expand(2, -1))
+    memory.lstm.dream_mask = mask.expand(2, -1)
+    outputs, last = memory.unroll(z, action, state)
+    memory.lstm.dream_mask = None
     memory.lstm.weight_ih_l0.data[:, :4] *= mask[:4]
     memory.lstm.weight_hh_l0.data *= mask[4:]
     torch.testing.assert_close((outputs, last), memory.unroll(z, action, state))
@@ -331,7 +338,7 @@ def test_m_drops_inputs_in_training_alone():
 
 
 def test_a_dreams_masks_are_new_at_each_step_and_follow_from_its_seed():
-    together, alone = wm.dropout_masks(np.array([5, 3, 5]), 400, 0.25), wm.dropout_masks(np.array([3]), 400, 0.25)
+    together, alone = dropout_masks(np.array([5, 3, 5]), 400, 0.25), dropout_masks(np.array([3]), 400, 0.25)
     masks = torch.stack([next(together) for _ in range(40)])
     assert torch.equal(masks[:, 0], masks[:, 2]) and all(torch.equal(mask[1], next(alone)[0]) for mask in masks)
     assert len(masks[:, 0].unique(dim=0)) == 40
@@ -342,31 +349,29 @@ def test_a_dreams_masks_are_new_at_each_step_and_follow_from_its_seed():
     assert torch.equal(plain.z, dropped.z) and plain.reward != dropped.reward
 
 
-class CountingRanks:
+class CountingRanks(RankPool):
     """Sixty-four ranks that do no work. Task i goes to rank i mod 64."""
 
-    size = 64
-
-    def map(self, request, tensors, count, tick=None):
-        self.message, self.sent = _pack(request, tensors), tensors
+    def _exchange(self, request, tensors, function=None):
+        self.message, count = _pack(request, tensors), request["tasks"]
         self.busiest = max(Counter(task % 64 for task in range(count)).values()) / (count / 64)
-        parts = wm.chunks(tensors["episodes"], request["task_size"])
+        parts = wm.chunks(tensors.get("items", []), request.get("task_size", 1))
         return [{"length": np.ones(len(part)), "return": np.ones(len(part))} for part in parts]
 
 
 @pytest.mark.parametrize("env_id", ["carracing", "doom"])
 def test_the_paper_preset_keeps_64_ranks_equally_busy(env_id):
-    args, ranks = wm.Args(env_id=env_id), CountingRanks()
-    dataset = SimpleNamespace(folder="", ensure_frames=lambda numbers: None)
-    state = SimpleNamespace(dataset=dataset, es=SimpleNamespace(solution=np.zeros(1)))
-    for job in (wm.collect_on_ranks, wm.encode_on_ranks):
-        job(args, RankPool(ranks), state, wm.make_schedules(args)[0].collect[0])
+    args, ranks = wm.Args(env_id=env_id), CountingRanks(Mock(pack=lambda agent: ({}, {})))
+    run = Mock(stage=lambda name, groups: groups[:1])
+    state = Mock(agent=Mock(args=args), es=Mock(mean=np.zeros(1)))
+    for stage in (wm.collect_rollouts, wm.encode_rollouts):
+        stage(run, ranks, state, Mock(folder=""), make_schedules(args)[0])
         assert ranks.busiest == 1
 
-    candidates = np.zeros((64, len(wm.Controller(args).weights)))
-    episodes, task_size, _ = wm.parallel_jobs(args)["evolve"]
-    RankPool(ranks).map(wm.dream_returns, wm.generation_seeds(args, 0), task_size, candidates)
-    assert ranks.busiest == 1 and len(ranks.message) < candidates.nbytes + 16 * episodes + 1000
-    assert [note[:13] for note in idle_worker_notes(64, "ranks", wm.parallel_jobs(args))] == ["an evaluation"]
-    notes = list(idle_worker_notes(64, "ranks", wm.parallel_jobs(wm.Args(env_id="doom", dreams_per_task=256))))
+    candidates = np.zeros((64, len(wm.Controller(args, args.game).weights)))
+    seeds = wm.generation_seeds(args, 0)
+    wm.score_candidates(args, ranks, candidates, seeds, args.step_limit)
+    assert ranks.busiest == 1 and len(ranks.message) < candidates.nbytes + 16 * seeds.size + 1000
+    assert [note[:13] for note in idle_worker_notes(64, "ranks", parallel_jobs(args))] == ["an evaluation"]
+    notes = list(idle_worker_notes(64, "ranks", parallel_jobs(wm.Args(env_id="doom", dreams_per_task=256))))
     assert notes[0] == "evolve has 4 task(s) at a time, so 60 of 64 ranks wait: lower --dreams-per-task"

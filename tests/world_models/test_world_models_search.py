@@ -9,10 +9,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.stats import rankdata
+from world_agents import make_strategy
 
 import es_world_models_mpi as wm
+from extras.world_models.averaging import Averaged
 
-DATA = Path(__file__).parent / "data" / "world_models"
+DATA = Path(__file__).parents[1] / "data" / "world_models"
 OPTIMIZERS = ["cma", "ga", "pepg", "ses", "oes"]
 STEPS = json.loads((DATA / "es_tell_steps.json").read_text())
 
@@ -22,7 +24,7 @@ def sphere(candidates):
 
 
 def evolve(optimizer, fitness, generations, size=10, start=None, **flags):
-    strategy = start or wm.make_strategy(wm.Args(optimizer=optimizer, **{"population": 20, **flags}), size)
+    strategy = start or make_strategy(wm.Args(optimizer=optimizer, **{"population": 20, **flags}), size)
     for _ in range(generations):
         candidates = strategy.ask()
         strategy.tell(candidates, fitness(candidates))
@@ -33,7 +35,7 @@ def evolve(optimizer, fitness, generations, size=10, start=None, **flags):
 @pytest.mark.parametrize("case", STEPS, ids=lambda case: f"{case['optimiser']}-{case['function']}")
 def test_updates_equal_estools(case):
     name, _, mirrored = case["optimiser"].partition("_")
-    strategy = wm.make_strategy(wm.Args(optimizer=name, population=20, antithetic=bool(mirrored)), 4)
+    strategy = make_strategy(wm.Args(optimizer=name, population=20, antithetic=bool(mirrored)), 4)
     for step in case["steps"]:
         strategy.ask()
         strategy.tell(np.array(step["solutions"]), np.array(step["fitness"]))
@@ -55,18 +57,21 @@ def test_sampling_and_updating_get_as_far_as_estool(optimizer):
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 def test_the_solution_is_a_moving_average_that_leaves_the_search_alone(optimizer):
     plain = evolve(optimizer, sphere, 0)
-    averaged = evolve(optimizer, sphere, 0, average_decay=0.75)
+    search = evolve(optimizer, sphere, 0, average_decay=0.75)
+    averaged = Averaged(search)
     means = []
     for _ in range(6):
-        means.append(evolve(optimizer, sphere, 1, start=plain).solution)
-        assert_array_equal(evolve(optimizer, sphere, 1, start=averaged).mean, means[-1])
-    assert_allclose(averaged.solution, 0.75**2 * np.mean(means[:4], 0) + 0.75 * 0.25 * means[4] + 0.25 * means[5])
+        means.append(evolve(optimizer, sphere, 1, start=plain).mean)
+        evolve(optimizer, sphere, 1, start=averaged)
+        assert_array_equal(search.mean, means[-1])
+    assert_allclose(averaged.mean, 0.75**2 * np.mean(means[:4], 0) + 0.75 * 0.25 * means[4] + 0.25 * means[5])
 
 
 def test_averaging_comes_closer_to_the_optimum_of_a_noisy_fitness():
     rng = np.random.default_rng(0)
-    strategy = evolve("ses", lambda x: sphere(x) + rng.normal(size=len(x)), 120, average_decay=0.95, sigma=0.3)
-    assert -sphere(strategy.solution) < -0.8 * sphere(strategy.mean)
+    search = evolve("ses", sphere, 0, average_decay=0.95, sigma=0.3)
+    averaged = evolve("ses", lambda x: sphere(x) + rng.normal(size=len(x)), 120, start=Averaged(search))
+    assert -sphere(averaged.mean) < -0.8 * sphere(search.mean)
 
 
 @given(st.lists(st.integers(-3, 3) | st.just(-np.inf), min_size=2, max_size=12))
@@ -94,7 +99,7 @@ def test_a_fitness_that_is_not_finite_ranks_last(optimizer, broken):
 
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 def test_weight_decay_shrinks_the_weights_under_flat_integer_fitness(optimizer):
-    far = wm.make_strategy(wm.Args(optimizer=optimizer, population=20), 10)
+    far = make_strategy(wm.Args(optimizer=optimizer, population=20), 10)
     far.mean, far.elites = np.ones(10), np.ones((2, 10))
     if optimizer == "cma":
         far.restart()
@@ -109,18 +114,18 @@ def test_flat_fitness_moves_nothing(optimizer):
 @pytest.mark.parametrize(("optimizer", "size"), [*((name, 10) for name in OPTIMIZERS), ("cma", 310)])
 def test_a_restored_strategy_goes_on_exactly(optimizer, size):
     original = evolve(optimizer, sphere, 5, size)
-    restored = wm.make_strategy(original.args, size)
+    restored = make_strategy(original.args, size)
     restored.load(original.tensors())
     assert_array_equal(*(evolve(optimizer, sphere, 3, start=each).ask() for each in (original, restored)))
 
 
 def test_cma_keeps_its_mean_when_a_replay_goes_astray(capsys):
     original = evolve("cma", sphere, 10)
-    restored = wm.make_strategy(wm.Args(population=20, seed=1), 10)  # other candidates, as other rounding would draw
+    restored = make_strategy(wm.Args(population=20, seed=1), 10)  # other candidates, as other rounding would draw
     restored.load(original.tensors())
     assert "mean and sigma only" in capsys.readouterr().err
     assert_array_equal(restored.search.mean, original.mean)
-    again = wm.make_strategy(restored.args, 10)
+    again = make_strategy(restored.args, 10)
     again.load(evolve("cma", sphere, 2, start=restored).tensors())
     assert_array_equal(again.ask(), restored.ask())
 
