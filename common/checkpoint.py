@@ -143,10 +143,15 @@ def _checksum(header: str, tensors: Tensors) -> str:
 
 
 def write_config(run_dir: Path, config: dict[str, Any]) -> None:
-    packages = dict(sorted((package.name, package.version) for package in distributions() if package.name))
-    versions = {"python": sys.version.split()[0], "packages": packages}
+    versions = {"python": sys.version.split()[0], "packages": _package_versions()}
     content = {"format": FORMAT_VERSION, **config, "checksum": _config_checksum(config), **versions}
     write_json(run_dir / "config.json", content)
+
+
+@cache
+def _package_versions() -> dict[str, str]:
+    packages = (package.metadata for package in distributions())  # each access would parse the file again
+    return dict(sorted((package["Name"], package["Version"]) for package in packages if "Name" in package))
 
 
 def read_config(run_dir: Path) -> dict[str, Any]:

@@ -83,10 +83,10 @@ def starting_weights(args: RunArgs, source: Path | None) -> Tensors | None:
     return checkpoint.tensors
 
 
-def tick(share: float) -> None:
+def tick(share: float | None = None) -> None:
     """Tell the run under way, if there is one, that this share of its iteration is done. Ctrl-C takes effect here."""
     if run := _under_way.get():
-        run.tick(share)
+        run.tick(run.share_done if share is None else share)
 
 
 def advance(share: float) -> None:
