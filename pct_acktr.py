@@ -6,7 +6,7 @@
 
 A state is a tree. Its internal nodes are the placed boxes, and its leaves the places where the current box could go.
 An attention network reads all nodes and points at a leaf. `train_step` is one update of ACKTR.
-docs/pct.md lists the differences from the original. What we add to the paper is in extras/pct/.
+docs/pct.md lists the differences from the original. extras/pct/ has our additions, and storage and logging.
 
 Shapes: T steps of a rollout, B states (one for each bin), R nodes of all B trees together, L most nodes in a tree,
 C most leaves in a tree, D embedding width.
@@ -18,7 +18,7 @@ cli.prepare(__name__, extra="pct")  # before the heavy imports: names missing pa
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -43,7 +43,7 @@ from extras import pct as extras
 PRESETS: dict[str, dict[str, Any]] = {
     "paper": {},
     "cpu": dict(
-        hints=True, outlook=True,  # further features of the nodes, from extras.Args
+        hints=True, outlook=True,  # ours: each leaf also shows how snugly it fits, and what room it leaves
         width=32, hidden_size=64,
         total_timesteps=3_000_000, num_steps=16, log_every=3, checkpoint_every=20,
         kl_clip=0.01, momentum=0.5, statistics_decay=0.95, final_step_scale=0.0,
@@ -65,7 +65,7 @@ class TaskArgs(TaskFlags):
     """the paper's setting. 1: upright boxes that must be stable; 2: any orientation, no stability check;
     3: as setting 1, but each box has its own density"""
     domain: Literal["discrete", "continuous", "cargo"] = "discrete"
-    """kind of boxes. discrete: integer sides; continuous: sides in thousandths; cargo: generated, with its own bins"""
+    """kind of boxes. discrete: integer sides; continuous: sides in thousandths; cargo (ours): realistic loads"""
     bin: tuple[float, float, float] | None = None
     """length, width and height of the bin; by default 10 10 10, or 1 1 1 in the continuous domain"""
     min_side: float | None = None
@@ -143,7 +143,7 @@ class Args(extras.Args, NetworkArgs, TaskArgs):
     statistics_decay: Fraction = 0.99
     """decay per update of the moving averages of the Kronecker factors"""
     statistics_every: Count = 4
-    """updates between measurements of the Kronecker factors"""
+    """updates between measurements of the Kronecker factors; the original has 1, which is slower"""
     inverse_every: Count = 10
     """updates between eigendecompositions of the Kronecker factors"""
     adam_learning_rate: NonNegative = 3e-3
@@ -171,13 +171,18 @@ class Args(extras.Args, NetworkArgs, TaskArgs):
 def make_envs(args: Args, saved: Tensors | None = None) -> PackingVectorEnv:
     """B bins that reset themselves. `args.rules` gathers the flags of the tree, and `args.task` those of `TaskArgs`.
 
-    Leaf expansion and the stability test run compiled in the simulator: envs/packing/schemes.py and stability.py.
+    The compiled simulator (envs/packing/simulator.py, where `_describe` makes the features) builds each tree anew:
+        1. The box that was just placed becomes an internal node, and cuts the empty maximal spaces.
+        2. Leaf expansion: --scheme proposes positions, such as those spaces' corners, for each orientation of the box.
+        3. The box drops at each. Placements that stick out or are not stable are discarded.
+        4. Leaf interception: at most --leaf-holder of the rest are kept.
 
     Observation: `Nodes`, with one row of features for each node of all B trees, in a bin scaled to the unit cube.
         boxes       [sum(num_boxes), 7]     internal nodes: a placed box's two corners and its density
         leaves      [sum(num_leaves), 6]    leaf nodes: the two corners that the current box would have there
         items       [B, 4]                  the current item: the box's sides and density
         num_boxes, num_leaves  [B]          how many of those rows each tree has
+        Our --hints and --outlook add columns.
     Action: the index of a leaf.
     Reward: 10 * the box's volume / the bin's volume. An episode ends when the next box has no leaf.
     """
@@ -234,6 +239,7 @@ class Network(nn.Module):
 
     Trees differ in size, and padding would distort K-FAC's statistics. So the linear layers work on R rows, one for
     each real node: the boxes of all trees, then all leaves, then the items. Only attention and the softmax pad.
+    A new layer should be an `nn.Linear` on such rows, since K-FAC trains nothing else.
     """
 
     def __init__(self, args: NetworkArgs, node_sizes: Sequence[int]) -> None:
@@ -249,7 +255,9 @@ class Network(nn.Module):
     def forward(self, nodes: Nodes) -> tuple[Tensor, Tensor]:
         """Returns the log-probabilities of the leaves [B, C], which are -inf for padding, and the values [B]."""
         device = self.critic.weight.device
-        trees = extras.batch_trees(nodes, device)  # only indices: which tree each row is in, and how to pad the rows
+        # Indices only: `tree_of_row` [R], `num_nodes` [B], and the masks of the padded tables, [B, L] and [B, C].
+        # In a padded tree the boxes come first, oldest to newest, then the leaves, then the item.
+        trees = extras.batch_trees(nodes, device)
 
         # Each kind of node has its own embedder.
         features = upload([nodes.boxes, nodes.leaves, nodes.items], device)
@@ -262,10 +270,11 @@ class Network(nn.Module):
         total = torch.zeros_like(items).index_add(0, trees.tree_of_row, h)  # [B, D]
         query = self.context(total / trees.num_nodes[:, None])  # [B, D]
 
-        # The pointer: logit = 10 tanh(q . W h_leaf / sqrt(D)). W acts on q, which is cheaper than on every leaf.
+        # The pointer: logit = c_clip tanh(q . W h_leaf / sqrt(D)). W acts on q, which is cheaper than on every leaf.
         projected_query = self.pointer(query).index_select(0, trees.tree_of_row)  # [R, D]
         compatibility = (projected_query * h).sum(-1) / math.sqrt(h.shape[1])  # [R]
-        logits = 10 * trees.pad_leaves(compatibility).tanh()  # [B, C]
+        compatibility = trees.pad_leaves(compatibility)  # [B, C] keeps only the leaves' rows
+        logits = 10 * compatibility.tanh()  # c_clip = 10
         log_probs = logits.masked_fill(~trees.leaf_mask, -math.inf).log_softmax(-1)
         value = self.critic(query)[:, 0]  # [B]
         return log_probs, value
@@ -282,14 +291,23 @@ def make_network(args: Args, device: torch.device, weights: Tensors | None = Non
 # --------------------------------------------------------------------------------------------------------- losses
 
 
+class Transition(NamedTuple):
+    nodes: Nodes  # the observation, for the log
+    policy: Tensor  # [B, C] log-probabilities of all leaves, for the log
+    log_prob: Tensor  # [B] of the action taken
+    value: Tensor  # [B]
+    entropy: Tensor  # [B]
+    step: Step  # the simulator's answer: reward [B] and done [B]
+
+
 class Batch(NamedTuple):
     """A rollout. Its tensors keep their autograd graph, so the losses need no second forward pass."""
 
     log_prob: Tensor  # [T, B] of the actions taken
     value: Tensor  # [T, B]
-    entropy: Tensor  # [T, B] has a gradient only if --ent-coef is above 0
+    entropy: Tensor  # [T, B]
     returns: Tensor  # [T, B] n-step returns
-    transitions: list["Transition"]  # the T steps, for the log
+    transitions: list[Transition]  # the T steps, for the log
 
 
 def n_step_returns(
@@ -318,11 +336,11 @@ def a2c_loss(args: Args, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
 
 
 def fisher_loss(log_prob: Tensor, value: Tensor, noise: Tensor) -> Tensor:
-    """The negative log-likelihood of the model's own samples. Its gradients estimate the Fisher matrix.
+    """A loss on the model's own samples. The outer products of its gradients estimate the Fisher matrix.
 
     The actions were sampled from the policy. The critic counts as a Gaussian around its value, sampled with `noise`.
-    The critic's term follows the original. Its sign is flipped, which does not matter since the noise is symmetric.
-    It lacks the factor 1/2, so the critic's Fisher matrix is 4 times that of a unit Gaussian.
+    This is the original's formula. Each term is a log-likelihood up to its sign, which the symmetric noise hides.
+    The critic's lacks the factor 1/2, so its Fisher matrix is 4 times that of a unit Gaussian.
     """
     sampled_value = (value + noise).detach()
     return -log_prob.mean() - (value - sampled_value).square().mean()
@@ -352,6 +370,10 @@ class KroneckerFactor(NamedTuple):
         self.eigenvectors.copy_(vectors)
 
 
+def zero_factor(size: int, like: Tensor) -> KroneckerFactor:
+    return KroneckerFactor(like.new_zeros(size, size), like.new_zeros(size), torch.eye(size).to(like))
+
+
 class KFAC:
     """Natural gradients in a trust region (Martens and Grosse 2015; Wu et al. 2017, section 3).
 
@@ -363,22 +385,25 @@ class KFAC:
     def __init__(self, network: nn.Module, args: Args) -> None:
         self.args = args
         self.layers: dict[str, Any] = {}
-        self.state: dict[str, Tensor] = {}  # all that changes, under its name in checkpoints
-        for name, weight in network.named_parameters():
-            self.state[f"{name}/momentum"] = torch.zeros_like(weight)
         for name, layer in network.named_modules():
             if isinstance(layer, nn.Linear):
                 self.layers[name] = layer
-                for letter, size in [("A", layer.in_features), ("G", layer.out_features)]:
-                    self.state[f"{name}/{letter}"] = layer.weight.new_zeros(size, size)
-                    self.state[f"{name}/{letter}/values"] = layer.weight.new_zeros(size)
-                    self.state[f"{name}/{letter}/vectors"] = torch.eye(size).to(layer.weight)
             elif list(layer.parameters(recurse=False)):
-                say(f"K-FAC trains only nn.Linear layers, so the parameters of {name or 'the network'} stay fixed.")
+                say(f"K-FAC trains only nn.Linear, so {name or 'the network'} stays fixed; --optimizer a2c trains all.")
+        self.a = {name: zero_factor(layer.in_features, layer.weight) for name, layer in self.layers.items()}
+        self.g = {name: zero_factor(layer.out_features, layer.weight) for name, layer in self.layers.items()}
+        self.velocity = {name: torch.zeros_like(weight) for name, weight in network.named_parameters()}
 
-    def factor(self, layer_name: str, letter: Literal["A", "G"]) -> KroneckerFactor:
-        name = f"{layer_name}/{letter}"
-        return KroneckerFactor(self.state[name], self.state[f"{name}/values"], self.state[f"{name}/vectors"])
+    @property
+    def state(self) -> dict[str, Tensor]:
+        """All that changes, under its name in checkpoints."""
+        state = {f"{name}/momentum": velocity for name, velocity in self.velocity.items()}
+        for name in self.layers:
+            for key, factor in [(f"{name}/A", self.a[name]), (f"{name}/G", self.g[name])]:
+                state[key] = factor.matrix
+                state[f"{key}/values"] = factor.eigenvalues
+                state[f"{key}/vectors"] = factor.eigenvectors
+        return state
 
     @contextmanager
     def tracing(self) -> Iterator[list[LayerCall]]:
@@ -396,12 +421,12 @@ class KFAC:
             for hook in hooks:
                 hook.remove()
 
-    def measure(self, trace: list[LayerCall], fisher_loss: Tensor, batch_size: int, first: bool) -> None:
+    def measure(self, trace: list[LayerCall], sampled_loss: Tensor, batch_size: int, first: bool) -> None:
         """Update the moving averages of A and G from the traced calls. The `first` measurement starts them."""
         activations: dict[str, list[Tensor]] = {name: [] for name in self.layers}
         gradients: dict[str, list[Tensor]] = {name: [] for name in self.layers}
         layer_outputs = [outputs for _, _, outputs in trace]
-        output_gradients = torch.autograd.grad(fisher_loss, layer_outputs, retain_graph=True)
+        output_gradients = torch.autograd.grad(sampled_loss, layer_outputs, retain_graph=True)
         for (name, inputs, _), gradient in zip(trace, output_gradients, strict=True):
             activations[name].append(inputs.detach())
             gradients[name].append(gradient)
@@ -415,23 +440,17 @@ class KFAC:
             # G is a mean over the N = T * B states, each with the sum over its rows. The loss is a mean, so a state's
             # own gradient is N g, and G = sum (N g)(N g)^T / N = N sum g g^T.
             new_g = sum_of_outer_products(gradients[name]) * batch_size
+            # A <- decay A + (1 - decay) new A, and G likewise, unless either is not finite.
             is_finite = new_a.isfinite().all() & new_g.isfinite().all()  # an `if` on it would wait for a GPU
-            a = self.factor(name, "A").matrix
-            g = self.factor(name, "G").matrix
-            a.lerp_(torch.where(is_finite, new_a, a), 1 - decay)
-            g.lerp_(torch.where(is_finite, new_g, g), 1 - decay)
-
-    def decompose(self) -> None:
-        for name in self.layers:
-            self.factor(name, "A").decompose()
-            self.factor(name, "G").decompose()
+            for average, new in [(self.a[name].matrix, new_a), (self.g[name].matrix, new_g)]:
+                average.lerp_(torch.where(is_finite, new, average), 1 - decay)
 
     def natural_gradients(self) -> Iterator[tuple[str, Any, Tensor]]:
         """Yield each parameter's name, the parameter, and (G (x) A + damping I)^-1 times its gradient."""
         damping = self.args.damping
         for name, layer in self.layers.items():
-            a = self.factor(name, "A")
-            g = self.factor(name, "G")
+            a = self.a[name]
+            g = self.g[name]
             # In the eigenvectors of A and G the Fisher matrix is diagonal: rotate there, divide, and rotate back.
             rotated = g.eigenvectors.T @ layer.weight.grad @ a.eigenvectors  # [out_features, in_features]
             rotated /= torch.outer(g.eigenvalues, a.eigenvalues) + damping
@@ -449,20 +468,21 @@ class KFAC:
         """
         args = self.args
         if update % args.inverse_every == 0:
-            self.decompose()
-        blocks = list(self.natural_gradients())
+            for factor in [*self.a.values(), *self.g.values()]:
+                factor.decompose()
+        directions = list(self.natural_gradients())
 
         # The trust region: nu = min(1, sqrt(kl_clip / (lr^2 v^T F v))). For the natural gradient v, F v = gradient,
         # where F includes the damping. So lr * nu is ACKTR's step size eta, with eta_max = lr and 2 delta = kl_clip.
-        v_fisher_v = sum((natural * weight.grad).sum() for _, weight, natural in blocks)
+        v_fisher_v = sum((natural * weight.grad).sum() for _, weight, natural in directions)
         squared_length = args.learning_rate**2 * float(v_fisher_v)
         if not math.isfinite(squared_length):
             return 0.0
-        nu = math.sqrt(args.kl_clip / max(squared_length, args.kl_clip))
+        nu = min(1.0, math.sqrt(args.kl_clip / max(squared_length, 1e-30)))
 
         step_size = scale * args.learning_rate * (1 - args.momentum)  # the velocity sums 1 / (1 - momentum) steps
-        for name, weight, natural in blocks:
-            velocity = self.state[f"{name}/momentum"]
+        for name, weight, natural in directions:
+            velocity = self.velocity[name]
             velocity.mul_(args.momentum).add_(natural, alpha=nu)
             weight.sub_(velocity, alpha=step_size)
         return nu
@@ -478,38 +498,19 @@ class Adam:
 
     def __init__(self, network: nn.Module, args: Args) -> None:
         self.args = args
-        self.adam = torch.optim.Adam(network.parameters(), fused=True)
-        self.state: dict[str, Tensor] = {}
-        for name, weight in network.named_parameters():
-            # torch would create these at the first step, too late to load a checkpoint into them.
-            self.adam.state[weight] = {
-                "step": weight.new_zeros(()),
-                "exp_avg": torch.zeros_like(weight),
-                "exp_avg_sq": torch.zeros_like(weight),
-            }
-            for kind, tensor in self.adam.state[weight].items():
-                self.state[f"{name}/{kind}"] = tensor
+        self.state = torch.optim.Adam(network.named_parameters(), fused=True)
 
     def step(self, update: int, scale: float) -> float:
-        self.adam.param_groups[0]["lr"] = scale * self.args.adam_learning_rate
-        self.adam.step()
+        self.state.param_groups[0]["lr"] = scale * self.args.adam_learning_rate
+        self.state.step()
         return 1.0  # no trust region shortens the step
 
 
 # -------------------------------------------------------------------------------------------------------- rollout
 
 
-class Transition(NamedTuple):
-    nodes: Nodes  # the observation
-    log_probs: Tensor  # [B, C] the policy
-    log_prob: Tensor  # [B] of the action taken
-    value: Tensor  # [B]
-    entropy: Tensor  # [B]
-    step: Step  # the simulator's answer: reward [B] and done [B]
-
-
 def sample_leaf(log_probs: Tensor, num_leaves: np.ndarray, rng: np.random.Generator) -> np.ndarray:  # [B]
-    """Sample from the policy by the Gumbel-max trick. Even a policy of NaNs gives a legal leaf."""
+    """Sample from the policy by the Gumbel-max trick. A policy of NaNs still gives a legal leaf; the run then stops."""
     logits = log_probs.detach().nan_to_num(nan=0.0, posinf=0.0, neginf=-math.inf)
     noisy_logits = logits.cpu().numpy() + rng.gumbel(size=logits.shape)
     return noisy_logits.argmax(-1).clip(max=num_leaves - 1)
@@ -529,8 +530,7 @@ def collect_rollout(args: Args, network: Network, envs: PackingVectorEnv, rng: n
         action = sample_leaf(log_probs, nodes.num_leaves, rng)  # [B]
         step = envs.step(action)
 
-        with torch.set_grad_enabled(args.ent_coef > 0):  # without a bonus it is only logged
-            entropy = policy_entropy(log_probs)
+        entropy = policy_entropy(log_probs)
         action_index = torch.from_numpy(action).to(value.device, non_blocking=True)[:, None]  # [B, 1]
         log_prob = log_probs.gather(1, action_index)[:, 0]
         transitions.append(Transition(nodes, log_probs, log_prob, value, entropy, step))
@@ -569,15 +569,17 @@ def train_step(args: Args, state: TrainState, update: int) -> tuple[Batch, dict[
     optimizer = state.optimizer
     rng = np.random.default_rng([args.seed, 1, update])  # the 1 keeps it apart from the simulator's generators
 
-    # The rollout. Every few updates K-FAC records it, to measure the Kronecker factors.
-    if isinstance(optimizer, KFAC) and update % args.statistics_every == 0:
-        with optimizer.tracing() as trace:
-            batch = collect_rollout(args, network, state.envs, rng)
+    # The rollout. Every few updates K-FAC records its calls of the linear layers.
+    kfac = optimizer if isinstance(optimizer, KFAC) and update % args.statistics_every == 0 else None
+    tracing: Any = kfac.tracing() if kfac else nullcontext()
+    with tracing as trace:
+        batch = collect_rollout(args, network, state.envs, rng)
+
+    # The Kronecker factors, from those calls.
+    if kfac:
         noise = torch.from_numpy(rng.normal(size=batch.value.shape)).to(batch.value)  # [T, B]
         sampled_loss = fisher_loss(batch.log_prob, batch.value, noise)
-        optimizer.measure(trace, sampled_loss, batch_size=batch.value.numel(), first=update == 0)
-    else:
-        batch = collect_rollout(args, network, state.envs, rng)
+        kfac.measure(trace, sampled_loss, batch_size=batch.value.numel(), first=update == 0)
 
     # The gradient.
     loss, loss_parts = a2c_loss(args, batch)
@@ -586,7 +588,7 @@ def train_step(args: Args, state: TrainState, update: int) -> tuple[Batch, dict[
     grad_norm = nn.utils.clip_grad_norm_(network.parameters(), args.max_grad_norm, foreach=True).item()
 
     # The step, annealed linearly. A gradient that is not finite is skipped.
-    num_updates = args.num_iterations * args.log_every
+    num_updates = args.num_iterations * args.log_every  # of the whole run
     step_scale = 1 + (args.final_step_scale - 1) * update / num_updates
     if math.isfinite(grad_norm):
         nu = optimizer.step(update, step_scale)
@@ -622,7 +624,7 @@ def train(args: Args) -> dict[str, Any]:
     args = cli.with_saved_flags(args)  # those of --resume and --load-model
     device = pick_device(args.device)
     torch.set_num_threads(args.num_threads or min(machine.default_threads(), 4))
-    log = extras.TrainingLog(args)  # diagnostics only, and a greedy evaluation every --eval-every iterations
+    log = extras.TrainingLog(args)  # diagnostics only
     extras.require_memory(args, log.eval_sequences, device)
     network = make_network(args, device, starting_weights(args, args.load_model))
 
@@ -634,7 +636,8 @@ def train(args: Args) -> dict[str, Any]:
             for update in range(iteration * args.log_every, (iteration + 1) * args.log_every):
                 batch, metrics = train_step(args, state, update)
                 log.add(batch, metrics)
-            run.record(take_snapshot(state), log.row(iteration, network, greedy(network)))
+            row = log.row(iteration, network, greedy(network))  # now and then with a score on held-out sequences
+            run.record(take_snapshot(state), row)
     return run.summary
 
 
@@ -680,11 +683,7 @@ def evaluate(args: EvalArgs) -> dict[str, Any]:
 
 
 class Packer(extras.OnlinePacker):
-    """One decision at a time, by this file's network, for a robot's control loop.
-
-    packer = Packer((1200, 800, 2000))
-    placement = packer.place((600, 400, 220), weight=6.3)  # None if the box has no place; then packer.reset()
-    """
+    """Ours: one decision at a time by this file's network, for a robot. docs/packing.md shows its use."""
 
     def load_policy(self, **eval_flags: Any) -> tuple[Args, Chooser]:
         return load_greedy_policy(EvalArgs(**eval_flags))

@@ -1,4 +1,4 @@
-"""The --any-order figures in docs/packing.md. Run these on an idle machine; `against-py3dbp` needs that package.
+"""The --any-order figures in benchmarks/README.md. Use an idle machine; `against-py3dbp` needs that package.
 
 python benchmarks/packing.py public --items BR1.txt
 python benchmarks/packing.py public --items bed_bpp_5_orders.json --on-full new-bin --min-support 0.75

@@ -1,4 +1,6 @@
-"""The speed figures in docs/pct.md; its scores come from `pct_acktr.py eval`. Run these on an idle machine.
+"""The speed figures of PCT in benchmarks/README.md; its scores come from `pct_acktr.py eval`.
+
+Run these on an idle machine.
 
 python benchmarks/pct.py speed --setting 1
 python benchmarks/pct.py simulator

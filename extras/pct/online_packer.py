@@ -33,7 +33,11 @@ class Placement(NamedTuple):
 
 
 class OnlinePacker(ABC):
-    """Base of a script's `Packer`, which supplies the policy."""
+    """One decision at a time, for a robot's control loop. A script's `Packer` supplies the policy.
+
+    packer = Packer((1200, 800, 2000))
+    placement = packer.place((600, 400, 220), weight=6.3)  # None if the box has no place; then packer.reset()
+    """
 
     def __init__(
         self,

@@ -30,7 +30,7 @@ class TrainingLog:
         self._explained_variances.append(_explained_variance(batch.returns, batch.value))
         self._episode_results += [transition.step.episode_results for transition in batch.transitions]
         self._last_nodes = batch.transitions[-1].nodes
-        self._last_log_probs = batch.transitions[-1].log_probs.detach()
+        self._last_log_probs = batch.transitions[-1].policy.detach()
 
     def row(self, iteration: int, network: nn.Module, greedy_policy: Chooser) -> dict[str, float]:
         """The means over the updates that were added since the last row."""

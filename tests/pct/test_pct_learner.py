@@ -227,6 +227,7 @@ def test_the_entropy_bonus_flattens_the_policy():
 
 @pytest.mark.parametrize("optimizer", ["acktr", "a2c"])
 def test_it_learns_to_pack(optimizer, tmp_path):
-    """Random leaves fill 56%, and an untrained network's favourites no more."""
-    pct.train(pct.Args(preset="cpu", optimizer=optimizer, total_timesteps=96_000, num_threads=1, run_dir=tmp_path))
-    assert pct.evaluate(pct.EvalArgs(checkpoint=tmp_path, episodes=100))["score"] > 0.68
+    """Random leaves fill 56%, the untrained network's favourites 72%, and the best heuristic 77%."""
+    budget = dict(total_timesteps=12_288, num_envs=16)
+    pct.train(pct.Args(preset="cpu", optimizer=optimizer, num_threads=1, run_dir=tmp_path, **budget))
+    assert pct.evaluate(pct.EvalArgs(checkpoint=tmp_path, episodes=100))["score"] > 0.78
