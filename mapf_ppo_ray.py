@@ -1,18 +1,21 @@
 """Multi-agent path finding with social value orientation (SYLPH; He et al. 2024, arXiv:2408.03063), by PPO on Ray.
 
-    python mapf_ppo_ray.py --preset cpu                  train on a laptop
+    python mapf_ppo_ray.py                               train the published method
+    python mapf_ppo_ray.py --preset cpu                  train on a laptop, with our small network in place of this one
     python mapf_ppo_ray.py eval --video play.gif         score and watch the bundled policy
     python mapf_ppo_ray.py eval --map M.map --scen S.scen --num-agents 32 --search --plan plan.txt
 
 All agents share one network. Each is given a partner: the agent whose route crosses its own most. The upper policy
 picks a social value orientation (SVO), one of ten levels from selfish to prosocial, which says how much the partner's
-reward counts. The lower policy picks an action. As in the original's code, it is not conditioned on the level just
-picked; with --svo-hold it is. In a conflict the more prosocial agent gives way.
-docs/mapf.md lists the differences from the original, and docs/extras.md our additions, which enter as `extras.*`.
+reward counts. The lower policy picks an action. In a conflict the more prosocial agent gives way. Partners and
+conflicts are the simulator's work: `make_env` states their rules, and where to edit them.
 
-Shapes: B worlds of a task, N agents, T steps of a rollout, S world-steps of a batch, R = S * N agent-steps,
-V side of the view, D width, L tokens, H attention heads, K = 10 SVO levels, A = 5 actions.
-A last axis of 2 has an entry for each policy, and is indexed by ACTION and SVO.
+Read from `train` to `collect_rollouts`, `rollout`, `ppo_update` and `smp3o_loss`. `extras.*` is our own, and holds no
+part of the method. docs/mapf.md lists the differences from the original's code, which we follow.
+
+Shapes: B worlds of a task, which is one call of a Ray worker; N agents, T steps of a rollout, S world-steps of a batch,
+R = S * N agent-steps, V side of the view, D width, L tokens, H attention heads, K = 10 SVO levels, A = 5 actions.
+A last axis of 2 has an entry for each of the two rewards of `shared_rewards`.
 """
 
 import math
@@ -42,7 +45,7 @@ from envs.mapf.episodes import Episodes
 from envs.mapf.views import NUM_PLANES, VECTOR_SIZE
 from envs.mapf.worlds import NUM_ACTIONS, NUM_LEVELS, PROSOCIAL, Observation, Worlds
 from extras import mapf as extras
-from extras.mapf import tree_map
+from extras.mapf.trees import tree_map  # applies a function to each array of nested named tuples
 
 PRESETS: dict[str, dict[str, Any]] = {
     "paper": {},
@@ -64,7 +67,7 @@ PRESETS: dict[str, dict[str, Any]] = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class TaskArgs(flags.TaskFlags):
+class InstanceArgs(flags.TaskFlags):
     """The instances to train on. --load-model tells you if its checkpoint had others."""
 
     num_agents: Count = 8
@@ -80,7 +83,7 @@ class TaskArgs(flags.TaskFlags):
 
 @dataclass(frozen=True, kw_only=True)
 class NetworkArgs(flags.NetworkFlags):
-    """The flags that --load-model takes from its checkpoint."""
+    """Put a flag that shapes the network here: --load-model takes these from its checkpoint."""
 
     view: Count = 9
     """side of an agent's field of view, in cells; must be odd"""
@@ -94,7 +97,9 @@ class NetworkArgs(flags.NetworkFlags):
 
 @cli.with_presets("mapf", PRESETS, may_change=["total_timesteps", "num_workers", "num_threads"])
 @dataclass(frozen=True, kw_only=True)
-class Args(extras.Args, NetworkArgs, TaskArgs, RunArgs):
+class Args(
+    extras.Args, NetworkArgs, InstanceArgs, RunArgs
+):  # extras.Args brings our flags, such as --network and --svo
     """Train a path-finding policy. `eval` scores one, or solves your own instance."""
 
     # Episodes and rewards
@@ -108,8 +113,11 @@ class Args(extras.Args, NetworkArgs, TaskArgs, RunArgs):
     """penalty for hitting a wall, or for being the more prosocial agent in a conflict"""
     blocking_cost: NonNegative = 1.0
     """penalty for waiting on the goal, per agent that this blocks"""
-    svo_hold: Inherited[Whole] = 0
-    """steps for which an SVO level is held, and conditions the action policy; 0: resample each step, no conditioning"""
+
+    # Social value orientation
+    svo_hold: Inherited[Whole] = 0  # `Inherited`: --load-model sets it, unless it is given
+    """steps for which an SVO level is held, and conditions the action policy, as the paper's abstract describes;
+    0 resamples it at each step, without conditioning, as the original's code does"""
 
     # The training loop and the optimiser
     total_timesteps: Count = 20_000_000
@@ -185,13 +193,20 @@ class EvalArgs(extras.EvalArgs):  # which brings --policy, --map, --scen, --sear
 
 
 def make_env(args: Args) -> Episodes:
-    """The B worlds of one task. Two parts of SYLPH are rules of the world, and run compiled inside `env.step`:
+    """The B worlds of one task. Two parts of SYLPH are rules of the world, and run compiled inside `env.step`.
 
-    SVO-based tie-breaking (`resolve` in envs/mapf/conflicts.py): of the agents that want one cell, the most selfish
-    gets it. In every conflict the more prosocial agent pays the collision cost.
+    SVO-based tie-breaking (`resolve` in envs/mapf/conflicts.py) goes by each agent's expected level:
+        of the agents that want one cell, the one with the lowest level gets it, with ties broken at random
+        two agents that would swap places both stop, and so does any agent whose target stays occupied
+        of each two agents in such a conflict, the one with the higher level is blamed
 
-    Partner selection (`choose_partners` in envs/mapf/routes.py): an agent takes the one whose shortest route overlaps
-    most with its own, counting near cells more, and keeps it while they overlap. With no overlap it takes itself.
+    Partner selection (`choose_partners` in envs/mapf/routes.py) goes by one shortest route for each agent:
+        overlap(i, j) = the sum of 0.95^t_i + 0.95^t_j over the cells that both routes leave in different directions,
+                        where t is the agent's number of steps to that cell
+        i keeps its partner while they overlap, and else takes the j that overlaps most, or with none itself
+
+    An agent's own reward is -collision_cost if it hits a wall or is blamed, else -step_cost if it ends off its goal,
+    and else -blocking_cost for each agent that it blocks by waiting there.
 
     An `Observation` holds, for each agent:
         planes   [9, V, V] walls, agents, its goal, their goals, the more selfish agents, and four of route guidance
@@ -200,14 +215,11 @@ def make_env(args: Args) -> Episodes:
         partner  the index of its partner
         hints    bytes of further features, which are empty in the paper's setting
     """
+    # `args.generator` gathers the flags about instances, and `args.rules` those about the view and the costs.
     return Episodes(args.envs_per_task, args.generator, args.rules, args.max_steps)
 
 
 # ---------------------------------------------------------------------------------------------------------- model
-
-# Each of the two policies has its own log-probability, reward, value and advantage, side by side on a last axis.
-ACTION = 0
-SVO = 1
 
 VECTOR_FEATURES = 12  # width of the goal vector's encoding
 
@@ -270,10 +282,10 @@ class TransformerBlock(nn.Module):
         return self.residual_and_mlp(tokens, attended.flatten(2))
 
     def attend(self, token: Tensor, memory: Tensor) -> Tensor:  # [R or 1, D], [R, L, D] -> [R, D]
-        """Cross-attention from one token to L others.
+        """The attention of `forward`, with `token` as the only query and `memory` as the keys and values.
 
-        The products are regrouped so that the L tokens need no projection: q . (W_k m) = (W_k^T q) . m, and
-        sum_l a_l (W_v m_l) = W_v (sum_l a_l m_l).
+        For speed alone, the products are regrouped so that the L tokens need no projection:
+        q . (W_k m) = (W_k^T q) . m, and sum_l a_l (W_v m_l) = W_v (sum_l a_l m_l).
         """
         key_weight = self.key.weight.unflatten(0, self.head_shape)  # [H, D / H, D]
         value_weight = self.value.weight.unflatten(0, self.head_shape)
@@ -350,7 +362,8 @@ class SemanticTransformer(nn.Module):
         self.block = TransformerBlock(width, heads, nn.GELU(), scale=width**-0.5)
 
     def forward(self, x: Tensor) -> Tensor:  # [R, D] -> [R, D]
-        gets_features = x.new_ones(len(self.positions), 1)  # [L, 1] 1 for every token but the class token
+        # Each token is its position plus the features, and the class token is its position alone.
+        gets_features = x.new_ones(len(self.positions), 1)  # [L, 1]
         gets_features[0] = 0.0
         features = self.token(x)[:, None]  # [R, 1, D]
         tokens = torch.addcmul(self.positions, gets_features, features)  # [R, L, D] a + b * c, in one pass
@@ -360,7 +373,10 @@ class SemanticTransformer(nn.Module):
 
 
 class Backbone(nn.Module):
-    """From what an agent sees and hears to its features: three encoders, a residual trunk, the semantic transformer."""
+    """From what an agent sees and hears to its features: three encoders, a residual trunk, the semantic transformer.
+
+    --preset cpu does not use this class, and so sees no edit of it, unless you add --network paper.
+    """
 
     head_gain = 1.0  # scales the first weights of the heads that read these features
 
@@ -371,8 +387,9 @@ class Backbone(nn.Module):
         self.vector_encoder = nn.Linear(VECTOR_SIZE, VECTOR_FEATURES)
         self.message = nn.Linear(VECTOR_SIZE + NUM_LEVELS, args.message_width)
         self.message_encoder = MessageEncoder(args.message_width, args.num_heads)
-        # A drop-in for nn.Linear on the concatenation of its inputs.
-        self.merge = extras.ConcatLinear(width + args.rules.num_hints + args.message_width, width)
+        num_features = self.observation_encoder.out.out_features + VECTOR_FEATURES + args.message_width
+        # ConcatLinear(...)(a, b, ...) is a faster nn.Linear(...)(torch.cat([a, b, ...], dim=-1)).
+        self.merge = extras.ConcatLinear(num_features + args.rules.num_hints, width)
         self.residual = nn.Sequential(nn.Linear(width, width), nn.ReLU(), nn.Linear(width, width))
         self.semantic_transformer = SemanticTransformer(width, args.num_heads)
 
@@ -384,24 +401,28 @@ class Backbone(nn.Module):
 
         # From here on each agent is on its own.
         planes = observation.planes.flatten(0, 1).to(hops.dtype)  # [R, 9, V, V]
-        hints = observation.hints.flatten(0, 1).to(hops.dtype) / 255
+        hints = observation.hints.flatten(0, 1).to(hops.dtype) / 255  # empty without our --hints
         view_features = self.observation_encoder(planes)
         vector_features = self.vector_encoder(observation.vector).relu().flatten(0, 1)
         message_features = self.message_encoder(hops)
+        other_features = torch.cat([vector_features, message_features], dim=-1)
 
-        x = self.merge(view_features, hints, torch.cat([vector_features, message_features], dim=-1))  # [R, D]
+        x = self.merge(view_features, hints, other_features)  # [R, D]
         x = (x + self.residual(x)).relu()
         return self.semantic_transformer(x)
 
 
 class NetworkOutput(NamedTuple):
-    action_logits: Tensor  # [S, N, K, A] given each SVO level; the same for all levels unless --svo-hold is on
+    action_logits: Tensor  # [S, N, A]
     svo_logits: Tensor  # [S, N, K]
     value: Tensor  # [S, N, 2]
     blocking_logit: Tensor  # [S, N] predicts that the agent blocks another
+    level_offsets: Tensor | None  # [S, N, K, A] with --svo-hold, what each SVO level adds to the action logits
 
     def action_logits_given(self, level: Tensor) -> Tensor:  # [S, N] -> [S, N, A]
-        return self.action_logits.take_along_dim(level[..., None, None], dim=2)[:, :, 0]
+        if self.level_offsets is None:
+            return self.action_logits
+        return self.action_logits + self.level_offsets.take_along_dim(level[..., None, None], dim=2)[:, :, 0]
 
 
 class ActorCritic(nn.Module):
@@ -409,18 +430,12 @@ class ActorCritic(nn.Module):
 
     def __init__(self, args: Args) -> None:
         super().__init__()
-        # --preset cpu takes our small backbone, and so does not see an edit of `Backbone`.
         self.backbone = Backbone(args) if args.network == "paper" else extras.SmallBackbone(args, message_hops)
 
         # All heads are slices of one linear layer.
-        self.actions_depend_on_svo = args.svo_hold > 0
-        self.head_sizes = (
-            NUM_ACTIONS,  # action logits
-            NUM_LEVELS,  # SVO logits
-            2,  # values
-            1,  # blocking logit
-            NUM_LEVELS * NUM_ACTIONS if self.actions_depend_on_svo else 0,  # each level's offset to the action logits
-        )
+        self.head_sizes = [NUM_ACTIONS, NUM_LEVELS, 2, 1]  # in the order of `NetworkOutput`
+        if args.svo_hold:
+            self.head_sizes.append(NUM_LEVELS * NUM_ACTIONS)
         self.heads = nn.Linear(args.width, sum(self.head_sizes))
 
         for layer in self.modules():
@@ -437,11 +452,9 @@ class ActorCritic(nn.Module):
     def forward(self, observation: Observation) -> NetworkOutput:
         inputs = tree_map(lambda x: torch.as_tensor(x, device=self.device), observation)
         x = self.backbone(inputs).unflatten(0, inputs.partner.shape)  # [S, N, D]
-        action_logits, svo_logits, value, blocking_logit, offsets = self.heads(x).split(self.head_sizes, dim=-1)
-        action_logits = action_logits[:, :, None].expand(-1, -1, NUM_LEVELS, -1)  # [S, N, K, A]
-        if self.actions_depend_on_svo:
-            action_logits = action_logits + offsets.view_as(action_logits)
-        return NetworkOutput(action_logits, svo_logits, value, blocking_logit[..., 0])
+        action_logits, svo_logits, value, blocking_logit, *offsets = self.heads(x).split(self.head_sizes, dim=-1)
+        level_offsets = offsets[0].unflatten(-1, (NUM_LEVELS, NUM_ACTIONS)) if offsets else None
+        return NetworkOutput(action_logits.contiguous(), svo_logits, value, blocking_logit[..., 0], level_offsets)
 
 
 def build_network(args: Args, weights: Tensors | None = None) -> ActorCritic:
@@ -462,6 +475,7 @@ class Action(NamedTuple):
     log_prob: Any  # [B, N] at the time of the rollout
 
     def log_ratio(self, log_probs: Tensor) -> Tensor:  # [B, N, A] of the present policy -> [B, N]
+        """A method, because an action that our extras made has another likelihood."""
         return log_prob_of(self.move, log_probs) - self.log_prob
 
 
@@ -492,8 +506,8 @@ class Batch(NamedTuple):
 def smp3o_loss(args: Args, network: ActorCritic, batch: Batch, svo_weight: Tensor) -> dict[str, Tensor]:
     """SMP3O, the paper's PPO for two policies. Returns the loss under "total", with its terms and diagnostics.
 
-    The advantages are cross-utilised: each policy trains on the other's. `shared_rewards` has already swapped the
-    two rewards, so here the action policy reads column ACTION and the SVO policy column SVO.
+    The terms are those of the original's code, which has none that ties a level to the step before's.
+    The loss is called on chunks of a minibatch, so each term must be a mean over S.
     `(svo_weight * x).mean()` averages x [S, N] over the steps that sampled a level.
     """
     steps = batch.steps
@@ -507,8 +521,11 @@ def smp3o_loss(args: Args, network: ActorCritic, batch: Batch, svo_weight: Tenso
     svo_log_ratio = log_prob_of(steps.level, svo_log_probs) - steps.level_log_prob
     svo_log_ratio = torch.where(steps.level_sampled, svo_log_ratio, 0.0)
 
-    policy_loss = -clipped_surrogate(action_log_ratio, batch.advantage[..., ACTION], args.clip_coef).mean()
-    svo_loss = -(svo_weight * clipped_surrogate(svo_log_ratio, batch.advantage[..., SVO], args.clip_coef)).mean()
+    # Cross-utilised advantages: each policy trains on that of the reward which the original names after the other.
+    pair_advantage, weighted_advantage = batch.advantage.unbind(-1)  # of its "SVO reward" and its "action reward"
+    policy_loss = -clipped_surrogate(action_log_ratio, pair_advantage, args.clip_coef).mean()
+    svo_loss = -(svo_weight * clipped_surrogate(svo_log_ratio, weighted_advantage, args.clip_coef)).mean()
+
     action_entropy = entropy(action_log_probs).mean()
     svo_entropy = (svo_weight * entropy(svo_log_probs)).mean()
 
@@ -575,17 +592,18 @@ class Orientation(NamedTuple):
 
 
 def choose_svo(args: Args, worlds: Worlds, log_probs: np.ndarray, rng: np.random.Generator) -> Orientation:
-    """The upper policy. A new level takes over every --svo-hold steps of an episode, by default at every step."""
-    renew = worlds.time % max(args.svo_hold, 1) == 0  # [B]
-    worlds.held[renew] = sample_categorical(log_probs, rng)[renew]  # [B, N] is saved with the worlds
-
-    # An agent on its goal must give way, so it is fully prosocial while it stays there. `env.step` enforces it.
-    forced = worlds.on_goal
-    level = np.where(forced, PROSOCIAL, worlds.held).astype(np.int64)
-
-    # As in the original, conflicts go by the whole distribution and not by the sample, unless that is held.
-    probs = np.eye(NUM_LEVELS, dtype=np.float32)[level] if args.svo_hold else np.exp(log_probs)
-    return Orientation(level=level, sampled=renew[:, None] & ~forced, probs=probs, partner=worlds.partner.copy())
+    """The upper policy samples a level. An agent on its goal must give way, and so is forced to be fully prosocial."""
+    level = sample_categorical(log_probs, rng)  # [B, N]
+    sampled = ~worlds.on_goal
+    probs = np.exp(log_probs)  # as in the original, conflicts go by the distribution and not by the sample
+    if args.svo_hold:  # a new level takes over only every so many steps of an episode
+        renew = (worlds.time % args.svo_hold == 0)[:, None]
+        level = np.where(renew, level, worlds.held)
+        sampled &= renew
+        probs = np.eye(NUM_LEVELS, dtype=np.float32)[np.where(worlds.on_goal, PROSOCIAL, level)]
+    worlds.held[:] = level  # which is saved with the worlds
+    level = np.where(worlds.on_goal, PROSOCIAL, level)  # `env.step` does the same to the distribution
+    return Orientation(level=level, sampled=sampled, probs=probs, partner=worlds.partner.copy())
 
 
 class PolicyOutput(NamedTuple):
@@ -625,11 +643,7 @@ def select(options: np.ndarray, index: np.ndarray) -> np.ndarray:  # [..., choic
 
 
 def shared_rewards(reward: np.ndarray, partner: np.ndarray, level: np.ndarray) -> np.ndarray:  # [B, N] -> [B, N, 2]
-    """The two rewards, crossed over as in SMP3O.
-
-    The action policy (column ACTION) learns from the pair's mean reward, which the original calls the SVO reward.
-    The SVO policy (column SVO) learns from the SVO-weighted reward, which the original calls the action reward.
-    """
+    """The pair's mean reward, which trains the actions, and the SVO-weighted reward, which trains the levels."""
     partner_reward = np.take_along_axis(reward, partner, axis=-1)
     pair_reward = (reward + partner_reward) / 2
     angle = math.radians(5) * level  # from 0 degrees (selfish) to 45 (prosocial)
@@ -720,7 +734,7 @@ class RolloutWorker:
         restore(weights, params=self.network)
         self.env.start(task_state, rng)
         act: Callable[..., Action] = sample_action
-        if args.is_supervised:  # our teacher or shield may overrule the sample
+        if args.is_supervised:  # not in the paper: a planner may overrule the sampled action
             act = extras.Supervisor(args).acting(sample_action, self.env, iteration, task)
         with threads(1):  # so that floating-point results are the same in every process
             batch = rollout(args, self.network, self.env, rng, act)
@@ -754,14 +768,16 @@ def ppo_update(
 ) -> dict[str, float]:
     """PPO's epochs over one iteration's batch. A world-step's agents stay together, since they exchange messages."""
     optimizer.param_groups[0]["lr"] = annealed_learning_rate(args, iteration)
-    backward = extras.Supervisor(args).learning(smp3o_loss) if args.is_supervised else accumulate_gradient
+    backward: Callable[..., dict[str, Tensor]] = normalise_and_backward
+    if args.is_supervised:  # not in the paper: also learn from the planner
+        backward = extras.Supervisor(args).learning(smp3o_loss)
     rng = np.random.default_rng([args.seed, 2, iteration])  # 2: the stream of the minibatches
     batch = tree_map(lambda x: torch.as_tensor(x, device=network.device), batch)
     history = []
     for epoch in range(args.update_epochs):
         order = torch.as_tensor(rng.permutation(args.iteration_steps), device=network.device)
-        minibatches = order.chunk(args.num_minibatches)
-        for indices in ticking(minibatches, start=epoch / args.update_epochs, end=(epoch + 1) / args.update_epochs):
+        progress = epoch / args.update_epochs, (epoch + 1) / args.update_epochs
+        for indices in ticking(order.chunk(args.num_minibatches), *progress):  # `ticking` moves the progress bar
             minibatch = tree_map(partial(torch.index_select, dim=0, index=indices), batch)
             optimizer.zero_grad()
             terms = backward(args, network, minibatch)
@@ -771,16 +787,16 @@ def ppo_update(
     return extras.loss_charts(history, batch)
 
 
-def accumulate_gradient(args: Args, network: ActorCritic, minibatch: Batch) -> dict[str, Tensor]:
-    """Normalise each policy's advantages over the minibatch, and backpropagate the loss. Returns its terms."""
+def normalise_and_backward(args: Args, network: ActorCritic, minibatch: Batch) -> dict[str, Tensor]:
+    """Normalise the two advantages over the minibatch, and backpropagate the loss. Returns its terms."""
     advantage = minibatch.advantage  # [S, N, 2]
-    share = 1 / advantage[..., ACTION].numel()  # of one agent-step, also if its level was forced or held
-    mean = (share * advantage).sum((0, 1))
-    std = (share * (advantage - mean).square()).sum((0, 1)).sqrt()
+    weight = 1 / minibatch.steps.level.numel()  # every agent-step counts, even if its level was not sampled
+    mean = (weight * advantage).sum((0, 1))
+    std = (weight * (advantage - mean).square()).sum((0, 1)).sqrt()
     minibatch = minibatch._replace(advantage=(advantage - mean) / (std + 1e-6))
 
     sampled = minibatch.steps.level_sampled.to(advantage.dtype)
-    svo_weight = sampled / sampled.mean().clamp(min=1e-9)
+    svo_weight = sampled / sampled.mean().clamp(min=1e-9)  # 0 where the level was not sampled, and 1 on average
 
     # A drop-in for smp3o_loss(args, network, minibatch, svo_weight)["total"].backward() that needs less memory.
     return extras.backward_in_chunks(smp3o_loss, args, network, minibatch, svo_weight)
@@ -798,7 +814,7 @@ def annealed_learning_rate(args: Args, iteration: int) -> float:
 
 def train(args: Args) -> dict[str, Any]:
     """Train, or resume, and return the run's summary."""
-    args = cli.with_saved_flags(args)
+    args = cli.with_saved_flags(args)  # those of --resume and --load-model
     device = pick_device(args.device)
     cluster = extras.plan_cluster(args, ActorCritic, device, script=__file__)  # refuses a run that would not fit
     network = build_network(args, starting_weights(args, args.load_model)).to(device)
@@ -818,8 +834,9 @@ def train(args: Args) -> dict[str, Any]:
         if run.saved:
             restore(run.saved, params=network, optimizer=optimizer)
             task_states = [named(run.saved, f"tasks/{task}/") for task in range(args.num_tasks)]
+        state = snapshot(params=network, optimizer=optimizer, tasks=task_states)  # what a stopped run saves
 
-        for iteration in run.iterations(snapshot(params=network, optimizer=optimizer, tasks=task_states)):
+        for iteration in run.iterations(state):
             results = collect_rollouts(cluster, workers, network, task_states, iteration)
             task_states = [result.task_state for result in results]
             batch = tree_map(lambda *arrays: np.concatenate(arrays), *(result.batch for result in results))
@@ -827,7 +844,8 @@ def train(args: Args) -> dict[str, Any]:
             metrics = ppo_update(args, network, optimizer, batch, iteration)
 
             metrics |= extras.rollout_charts(batch.steps, [result.episodes for result in results])
-            run.record(snapshot(params=network, optimizer=optimizer, tasks=task_states), metrics)
+            state = snapshot(params=network, optimizer=optimizer, tasks=task_states)
+            run.record(state, metrics)
     return run.summary
 
 
@@ -852,8 +870,8 @@ def evaluate(args: EvalArgs) -> dict[str, Any]:
     if args.runs_network:
         network = build_network(train_args, checkpoint.tensors).to(pick_device(args.device))
         policy = make_policy(train_args, network, sample=args.sample and not args.searches)
-    task = train_args if args.checkpoint else Args(preset="cpu")  # a bundled policy's last maps may be tiny
-    return extras.run_evaluation(args, task.generator, train_args.rules, policy)
+    defaults = train_args if args.checkpoint else Args(preset="cpu")  # a bundled policy's last maps may be tiny
+    return extras.run_evaluation(args, defaults.generator, train_args.rules, policy)
 
 
 def main() -> None:

@@ -10,4 +10,3 @@ from extras.mapf.policy import score_actions
 from extras.mapf.small_network import SmallBackbone
 from extras.mapf.supervisor import Supervisor
 from extras.mapf.svo_ablations import scripted_svo
-from extras.mapf.trees import tree_map

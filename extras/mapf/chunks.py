@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from common.run import advance
+from common.run import tick
 from extras.mapf.trees import tree_map
 
 
@@ -25,7 +25,7 @@ def backward_in_chunks(
     chunk_size = chunk_steps(args, network.device)
     means: dict[str, Tensor] = {}
     for start in range(0, size, chunk_size):
-        advance(0.0)  # lets Ctrl-C stop the run
+        tick()  # lets Ctrl-C stop the run
         take_rows = itemgetter(slice(start, start + chunk_size))
         chunk = [tree_map(take_rows, each) for each in inputs]
         terms = loss(args, network, *chunk)

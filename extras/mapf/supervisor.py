@@ -34,7 +34,7 @@ class SupervisedAction(NamedTuple):
 class Supervisor:
     """Steps in between the policy and the worlds, and has the policy learn from that.
 
-    It stands in for two of the script's functions: `sample_action` in the workers, and `accumulate_gradient`.
+    It stands in for two of the script's functions: `sample_action` in the workers, and `normalise_and_backward`.
     """
 
     def __init__(self, args: Any) -> None:
@@ -57,7 +57,7 @@ class Supervisor:
     def learning(self, smp3o_loss: Loss) -> Callable[..., dict[str, Tensor]]:
         """The teacher's steps are imitated, and train neither PPO's policies nor the critic."""
 
-        def accumulate_gradient(args: Any, network: Any, minibatch: Any) -> dict[str, Tensor]:
+        def normalise_and_backward(args: Any, network: Any, minibatch: Any) -> dict[str, Tensor]:
             on_policy = (~minibatch.steps.action.taught).to(minibatch.advantage)  # [S, N]
             weight = on_policy[..., None] / on_policy.sum().clamp(min=1)
             mean = (weight * minibatch.advantage).sum((0, 1))
@@ -68,7 +68,7 @@ class Supervisor:
             loss = partial(_supervised_loss, smp3o_loss)
             return backward_in_chunks(loss, args, network, minibatch._replace(advantage=advantage), svo_weight)
 
-        return accumulate_gradient
+        return normalise_and_backward
 
 
 # --------------------------------------------------------------------------------------------------------- acting

@@ -15,7 +15,7 @@ from common.torch_tools import snapshot
 from envs.mapf.instances import Instance
 from envs.mapf.maps import place
 from envs.mapf.worlds import GridRules, Observation, Worlds
-from extras.mapf import tree_map
+from extras.mapf.trees import tree_map
 
 DATA = Path(__file__).parents[1] / "data" / "mapf"
 MOVES = [(0, 0), (0, 1), (1, 0), (0, -1), (-1, 0)]

@@ -13,14 +13,15 @@ import mapf_ppo_ray as mapf
 from common.torch_tools import snapshot
 from envs.mapf.episodes import Episodes
 from envs.mapf.worlds import Worlds
-from extras.mapf import chunks, loss_charts, tree_map
+from extras.mapf import chunks, loss_charts
 from extras.mapf.planner.solving import Solver
+from extras.mapf.trees import tree_map
 
 
 def test_the_paper_network_computes_the_originals_function():
     network, observation, _ = paper_network_and_inputs()
-    moves, levels, values, blocking = (x.detach() for x in network(observation))
-    got = dict(moves=moves[:, :, 0], svo=levels.softmax(-1), value=values[..., 0], blocking=blocking.sigmoid())
+    moves, levels, values, blocking = (x.detach() for x in network(observation)[:4])
+    got = dict(moves=moves, svo=levels.softmax(-1), value=values[..., 0], blocking=blocking.sigmoid())
     for name, expected in np.load(DATA / "network_forward.npz").items():
         assert_allclose(got[name], expected, atol=5e-5, err_msg=name)
 
@@ -47,7 +48,7 @@ def test_ratios_begin_at_one_and_every_weight_gets_a_gradient(changes):
     network, batch = played(args)
     with torch.no_grad():
         assert_allclose(network(batch.steps.observation).value, batch.steps.value, atol=1e-5)
-    assert mapf.accumulate_gradient(args, network, batch)["ratio_error"] < 1e-5
+    assert mapf.normalise_and_backward(args, network, batch)["ratio_error"] < 1e-5
     assert [name for name, x in network.named_parameters() if not x.grad.abs().max() > 1e-9] == []
     assert (network.heads.weight.grad[:18].abs().amax(1) > 0).all()
 
@@ -57,7 +58,7 @@ def test_chunks_add_up_to_the_whole_minibatch(monkeypatch):
     (network, batch), gradients = played(smoke()), []
     for size in (100, 3):
         monkeypatch.setattr(chunks, "chunk_steps", lambda *_, size=size: size)
-        mapf.accumulate_gradient(smoke(), network, batch)
+        mapf.normalise_and_backward(smoke(), network, batch)
         gradients.append(gradient_of(network))
     assert_allclose(*gradients, atol=2e-5)
 
@@ -77,7 +78,7 @@ def test_the_loss_equals_its_formula_agent_by_agent():
         blocking=torch.tensor(rng.random(batch.steps.level.shape) < 0.3),
     )
     batch = batch._replace(steps=steps)
-    moves, levels, values, blocking = (x.detach().double().numpy() for x in network(steps.observation))
+    moves, levels, values, blocking, offsets = (x.detach().double().numpy() for x in network(steps.observation))
     old, advantages, targets = tree_map(torch.Tensor.numpy, batch)
     scaled = (advantages - advantages.mean((0, 1))) / (advantages.std((0, 1)) + 1e-6)
 
@@ -91,7 +92,7 @@ def test_the_loss_equals_its_formula_agent_by_agent():
 
     for_all, for_chosen = [], []
     for i in np.ndindex(old.level.shape):
-        logits, returns = moves[i][old.level[i]], targets[i]
+        logits, returns = moves[i] + offsets[i][old.level[i]], targets[i]
         clipped = np.clip(values[i], old.value[i] - 0.2, old.value[i] + 0.2)
         for_all.append(
             surrogate(logits, old.action.move[i], old.action.log_prob[i], scaled[i][0])
@@ -101,7 +102,7 @@ def test_the_loss_equals_its_formula_agent_by_agent():
         if old.level_sampled[i]:
             for_chosen.append(surrogate(levels[i], old.level[i], old.level_log_prob[i], scaled[i][1]))
     assert 0 < len(for_chosen) < len(for_all)
-    total = mapf.accumulate_gradient(args, network, batch)["total"]
+    total = mapf.normalise_and_backward(args, network, batch)["total"]
     assert total.item() == pytest.approx(np.mean(for_all) + np.mean(for_chosen), abs=1e-4)
 
 
@@ -159,8 +160,8 @@ def test_each_form_of_svo(svo, hold):
         assert (level[:, 0] == (3 if svo == "fixed" else 0)).all()
     else:
         assert len(set(level[:, 0])) > 3 and (np.ptp(level[:, 0].reshape(10, 4), axis=1) == 0).all() == (hold == 4)
-    moves = network(worlds.observe()).action_logits
-    assert torch.equal(moves[:, :, 0], moves[:, :, 9]) == (not hold)
+    given_level = network(worlds.observe()).action_logits_given
+    assert torch.equal(given_level(torch.full((1, 2), 0)), given_level(torch.full((1, 2), 9))) == (not hold)
 
 
 @pytest.mark.parametrize("svo", ["learned", "random"])

@@ -10,7 +10,18 @@ from unittest import mock
 
 import psutil
 import pytest
-from launching import MAPF, ROOT, assert_all_end, assert_same_run, loopback_only, rows, running, succeed, wait_for_rows
+from launching import (
+    MAPF,
+    ROOT,
+    assert_all_end,
+    assert_same_run,
+    call,
+    loopback_only,
+    rows,
+    running,
+    succeed,
+    wait_for_rows,
+)
 
 import mapf_ppo_ray as mapf
 from common import machine
@@ -18,17 +29,14 @@ from common.checkpoint import load_checkpoint
 from common.errors import UserError
 from common.ray_tools import ray_session
 
-SETTINGS = dict(
-    preset="smoke", total_timesteps=3840, num_steps=16, update_epochs=1, checkpoint_every=3, num_threads=1, svo_hold=2,
-    shield_share=0.5,
-)  # fmt: skip
-FLAGS = [word for name, value in SETTINGS.items() for word in (f"--{name}", value)]
+SMOKE = "--preset", "smoke", "--num-threads", 1, "--svo-hold", 2, "--shield-share", 0.5
+LONG = "--network small --total-timesteps 3840 --num-steps 16 --update-epochs 1 --checkpoint-every 3"
+FLAGS = *SMOKE, *LONG.split()
 
 
-@pytest.fixture(scope="module")
-def in_process(tmp_path_factory):
+def in_process(flags, tmp_path_factory):
     folder = tmp_path_factory.mktemp("in_process")
-    mapf.train(mapf.Args(run_dir=folder, num_workers=0, **SETTINGS))
+    assert call(MAPF, *flags, "--num-workers", 0, "--run-dir", folder) == 0
     return folder
 
 
@@ -49,7 +57,7 @@ def kill_a_worker_at_work(family):
         assert family[0].is_running()
 
 
-def test_killing_a_worker_or_the_script_changes_no_tensor_and_leaves_no_process(in_process, tmp_path):
+def test_killing_a_worker_or_the_script_changes_no_tensor_and_leaves_no_process(tmp_path, tmp_path_factory):
     with running(MAPF, *FLAGS, "--num-workers", 2, "--run-dir", tmp_path, prefix=loopback_only()) as process:
         wait_for_rows(process, tmp_path, 2)
         family = psutil.Process(process.pid).children(recursive=True)
@@ -69,7 +77,7 @@ def test_killing_a_worker_or_the_script_changes_no_tensor_and_leaves_no_process(
     assert_all_end(family)
     assert len(rows(tmp_path)) < 40
     mapf.train(mapf.Args(run_dir=tmp_path, resume=True, num_workers=0))
-    assert_same_run(in_process, tmp_path)
+    assert_same_run(in_process(FLAGS, tmp_path_factory), tmp_path)
 
 
 def test_a_lost_terminal_saves_the_run_even_with_a_read_only_home_and_no_stderr(tmp_path):
@@ -97,7 +105,7 @@ def test_a_lost_terminal_saves_the_run_even_with_a_read_only_home_and_no_stderr(
     )
 
 
-def test_a_copy_of_the_script_joins_a_cluster_and_sends_it_all_the_code(in_process, tmp_path):
+def test_a_copy_of_the_script_joins_a_cluster_and_sends_it_all_the_code(tmp_path, tmp_path_factory):
     shutil.copy(MAPF, tmp_path / "my_idea.py")
     head = tmp_path / "head.py"
     head.write_text(f"""
@@ -111,8 +119,8 @@ with ray_session(None, 1, 0, []) as ray:
     subprocess.run([sys.executable, "my_idea.py", *sys.argv[1:], "--run-dir", "run", *joining], check=True)
     print(*pathlib.Path(ray._private.worker._global_node.get_runtime_env_dir_path()).rglob("*"), sep="\\n")
 """)
-    received = succeed(head, *FLAGS, prefix=loopback_only(), cwd=tmp_path)  # three tasks, on a cluster with one CPU
-    assert_same_run(in_process, tmp_path / "run")
+    received = succeed(head, *SMOKE, prefix=loopback_only(), cwd=tmp_path)  # three tasks, on a cluster with one CPU
+    assert_same_run(in_process(SMOKE, tmp_path_factory), tmp_path / "run")
     assert "/extras/mapf/supervisor.py" in received and ".safetensors" not in received
 
 

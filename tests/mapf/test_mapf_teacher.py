@@ -83,7 +83,7 @@ def test_taught_steps_give_the_cross_entropy_and_no_other_policy_or_value_loss()
     (network, first), (_, second) = played(args), played(args, iteration=1)
     assert first.steps.action.taught.all() and not second.steps.action.taught.any()
     terms = backward(args, network, first)
-    logits = network(first.steps.observation).action_logits[:, :, 0].flatten(0, 1)
+    logits = network(first.steps.observation).action_logits.flatten(0, 1)
     expected = torch.nn.functional.cross_entropy(logits, first.steps.action.move.flatten())
     assert terms["imitation_loss"].item() == pytest.approx(expected.item(), abs=1e-5)
     assert terms["policy_loss"] == terms["svo_loss"] == terms["svo_entropy"] == terms["value_loss"] == 0
@@ -91,7 +91,7 @@ def test_taught_steps_give_the_cross_entropy_and_no_other_policy_or_value_loss()
 
 def test_where_nobody_steps_in_the_gradient_is_the_scripts():
     (network, plain), (_, watched) = played(smoke()), played(smoke(repair_after=999))
-    mapf.accumulate_gradient(smoke(), network, plain)
+    mapf.normalise_and_backward(smoke(), network, plain)
     expected = gradient_of(network)
     backward(smoke(repair_after=999), network, watched)
     assert_allclose(gradient_of(network), expected, atol=1e-6)
