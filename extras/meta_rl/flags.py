@@ -136,7 +136,7 @@ class Args(FurtherNetworkArgs, TaskArgs, EnvArgs, RunArgs):
 
     @property
     def task(self) -> Task:
-        return Task.from_flags(self, self.preset_for(self.preset, LAKE))
+        return Task.from_flags(self, type(self).preset_for(self.preset, LAKE))
 
     @property
     def flag_needs(self) -> list[Needs]:

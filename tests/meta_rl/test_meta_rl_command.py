@@ -9,7 +9,7 @@ import sys
 
 import numpy as np
 import pytest
-from launching import META, assert_same_run, latest, loopback_only, refusal, rows, succeed
+from launching import META, assert_same_run, call, latest, loopback_only, refusal, rows
 from numpy.testing import assert_allclose
 from PIL import Image
 
@@ -92,6 +92,7 @@ def test_two_processes_take_the_same_steps_as_one(tmp_path):
         env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}, capture_output=True, text=True, timeout=300,
     )  # fmt: skip
     assert done.returncode == 0, done.stderr
+    assert Image.open(tmp_path / "two" / "curve.png").width > 300
     train(tmp_path / "one", dropout=0.0, critic_subset=4, batch_size=5, normalize_inputs=True)
     for one, two in zip(rows(tmp_path / "one"), rows(tmp_path / "two"), strict=True):
         timeless = {"seconds": 0, "charts/SPS": 0}
@@ -113,9 +114,10 @@ def test_memory_is_learned_and_used(tmp_path):
     assert trained["score"] > wiped["score"] + 0.5
 
 
-def test_the_bundled_policy_adapts(tmp_path):
+def test_the_bundled_policy_adapts(tmp_path, capsys):
     flags = "--episodes", 400, "--video", tmp_path / "trial.gif", "--plot", tmp_path / "success.png"
-    result = json.loads(succeed(META, "eval", *flags))
+    assert call(META, "eval", *flags) == 0
+    result = json.loads(capsys.readouterr().out)
     rates = result["success_by_attempt"]
     assert result["score"] == pytest.approx(sum(rates)) and result["score"] > 8.25
     assert rates[0] < 0.248 + 0.06 and rates[0] < rates[1] < rates[2] < rates[4] and rates[-1] > 0.9
