@@ -8,7 +8,7 @@ INSTALLED := $(if $(WITH_CUDA),installed-cuda,installed)
 
 .PHONY: run smoke test lint platforms benchmark gpu-report compile-for-h100
 
-# Train, then score and film. The time limit only matters on a machine that is slower than the one in docs/ppo_trxl.md.
+# Train, then score and film. The time limit only matters on a machine that is slower than the one in benchmarks/README.md.
 RUN := runs/craftax-$(shell date +%Y%m%d-%H%M%S)
 run: .venv/ppo.$(INSTALLED)
 	$(BIN)/python ppo_trxl_jax.py --preset cpu $(if $(WITH_CUDA),--no-prefer-numba) --max-minutes 8 --run-dir $(RUN)
@@ -30,7 +30,7 @@ lint: .venv/dev.$(INSTALLED)
 platforms: .venv/dev.$(INSTALLED)
 	.ci/platforms
 
-# Every speed figure of ours in docs/. Run it on an idle machine. With DATA (see docs/mapf.md), also those on public maps.
+# Every speed figure of ours. Run it on an idle machine. With DATA (see benchmarks/README.md), also those on public maps.
 BENCH := $(BIN)/python benchmarks
 benchmark: .venv/dev.$(INSTALLED)
 	set -e; for each in peak start memory; do $(BENCH)/scripts.py $$each; done
@@ -47,7 +47,7 @@ benchmark: .venv/dev.$(INSTALLED)
 	set -e; for each in "speed --setting 1" "speed --setting 2" simulator decision large-file; do $(BENCH)/pct.py $$each; done
 	set -e; for each in sequences cut-bins large-file; do $(BENCH)/packing.py $$each; done
 
-# Every script on this machine's GPU, as a table for docs/runs.md. Without a GPU, nothing is installed.
+# Every script on this machine's GPU, as a table for benchmarks/README.md. Without a GPU, nothing is installed.
 gpu-report:
 	@nvidia-smi --list-gpus >&2 || { echo "make gpu-report needs an NVIDIA GPU, and nvidia-smi finds none" >&2; exit 1; }
 	$(MAKE) CUDA=1 .venv/dev.installed-cuda

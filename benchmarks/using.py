@@ -1,4 +1,4 @@
-"""The figures in docs/using.md. Each prints one JSON object.
+"""The figures for calling and fine-tuning a policy. Each prints one JSON object.
 
 python benchmarks/using.py act
 python benchmarks/using.py fine-tune --folder runs/own    # after own_environment.py learn --task lunar-lander
@@ -22,7 +22,7 @@ from common.logs import read_metrics
 _SCRIPT = [sys.executable, str(Path(__file__).parents[1] / "ppo_trxl_jax.py")]
 _OBSERVATIONS = {  # for the bundled policies, which are of the cpu presets
     "ppo_trxl_tiles": np.zeros(8268, np.float32),
-    "meta_rl": np.zeros(4, np.float32),
+    "meta_rl_lake": np.zeros(4, np.float32),
     "world_models_car": np.zeros((64, 64, 3), np.uint8),  # on such a frame, no action is held
     "world_models_doom": np.zeros((64, 64, 3), np.uint8),
 }

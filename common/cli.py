@@ -99,7 +99,7 @@ def _defaults(args_type: type[RunArgs], given: Values) -> dict[str, Any]:
     resumes = given.get("resume") and given.get("run_dir") is not None
     run_dir = Path(given["run_dir"]) if resumes else None
     resumed = saved_settings(run_dir, args_type.method) if run_dir else {}
-    saved = loaded | {name: value for name, value in resumed.items() if name not in flags.launch_flags(args_type)}
+    saved = loaded | flags.without_launch_flags(args_type, resumed)
 
     values = _class_defaults(args_type) | preset | saved | dict(given)
     env_id = values.get("env_id")

@@ -9,7 +9,6 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from decimal import Decimal, InvalidOperation
-from functools import cache
 from pathlib import Path
 from types import NoneType
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self, TypeVar, get_args, get_origin
@@ -285,12 +284,12 @@ class RunArgs(Flags):
         for name, value in settings.items():
             is_usable = name in changes or isinstance(value, dict) or _could_be_saved(fields[name], value)
             require(is_usable, f"the saved {flag(name)} is {json.dumps(value, default=str)}, which is of another type")
-        values = {name: value for name, value in settings.items() if name not in launch_flags(cls)} | changes
+        values = without_launch_flags(cls, settings) | changes
         trust.require_typed(values.get("env_id"), json_object("env_kwargs", values.get("env_kwargs")))
         defaults = {name: field.default for name, field in fields.items() if field.default is not dataclasses.MISSING}
         return cls(**defaults | cls.preset_for(values.get("preset", "paper"), values.get("env_id")) | values)
 
 
-@cache
-def launch_flags(args_type: type) -> list[str]:
-    return ["run_dir", "resume", "device", "max_minutes", *flags_in(args_type, LaunchFlags)]
+def without_launch_flags(args_type: type[RunArgs], settings: Mapping[str, Any]) -> dict[str, Any]:
+    of_launch = ["run_dir", "resume", "device", "max_minutes", *flags_in(args_type, LaunchFlags)]
+    return {name: value for name, value in settings.items() if name not in of_launch}

@@ -14,7 +14,7 @@ from common import machine
 from common.checkpoint import Checkpoint, load_checkpoint, require_same_run, saved_settings
 from common.errors import UserError, flag, require
 from common.files import digest, replacing
-from common.flags import RunArgs, launch_flags
+from common.flags import RunArgs, without_launch_flags
 from common.logs import read_metrics
 from common.trust import Script, ScriptRecord
 
@@ -48,8 +48,8 @@ def claim(args: RunArgs, cleanup: ExitStack) -> Path:
 
 def fixed_settings(args: RunArgs) -> dict[str, Any]:
     """The arguments that may not change on --resume."""
-    free = [*args.may_change, *launch_flags(type(args))]
-    return {name: value for name, value in args.to_settings().items() if name not in free}
+    settings = without_launch_flags(type(args), args.to_settings())
+    return {name: value for name, value in settings.items() if name not in args.may_change}
 
 
 def load_latest(args: RunArgs, run_dir: Path) -> Checkpoint | None:

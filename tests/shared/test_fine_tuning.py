@@ -11,7 +11,7 @@ from numpy.testing import assert_array_equal
 import es_world_models_mpi as wm
 import ppo_trxl_jax as ppo
 from common.checkpoint import Checkpoint, load_checkpoint, peek_checkpoint, save_checkpoint
-from common.cli import parse_train_args
+from common.cli import parse_train_args, with_saved_flags
 
 # The source run's architecture, the flags that keep the weights still, and a flag that contradicts the file.
 CASES = {
@@ -59,7 +59,7 @@ def test_a_new_run_takes_weights_and_architecture_from_the_file_and_outlives_it(
 
 @pytest.mark.parametrize("optimizer", ["cma", "ga", "pepg", "ses", "oes"])
 def test_every_search_is_centred_on_the_loaded_controller(optimizer):
-    es = wm.make_strategy(wm.Args(optimizer=optimizer, population=400), size=3)
+    es = wm.STRATEGIES[optimizer](wm.Args(optimizer=optimizer, population=400), 3)
     es.start_at(np.array([5.0, -3, 1]))
     assert es.ask().mean(0) == pytest.approx([5, -3, 1], abs=0.03)
 
@@ -68,18 +68,19 @@ def test_bundled_policies_load_under_any_preset_from_any_folder(tmp_path, monkey
     monkeypatch.chdir(tmp_path)
     short = "--epochs 1 --updates-per-epoch 1 --eval-episodes 40 --num-envs 2 --run-dir run --num-threads 1"
     short += " --num-heads 2"  # which its GRU does not read
-    assert call(META, "--preset", "cpu", "--load-model", "pretrained/meta_rl.safetensors", *short.split()) == 0
+    assert call(META, "--preset", "cpu", "--load-model", "pretrained/meta_rl_lake.safetensors", *short.split()) == 0
     assert json.loads((tmp_path / "run" / "summary.json").read_text())["score"] > 2  # untrained, it is below 0.5
     assert "--lake-size 4, not 5" in capsys.readouterr().err
 
     args = parse_train_args(wm.Args, ["--preset", "cpu", "--load-memory", "pretrained/world_models_doom.safetensors"])
     assert (args.env_id, args.train_in, args.generations) == ("doom", "dream", 240)
-    args = parse_train_args(wm.Args, ["--load-memory", "pretrained/world_models_carracing.safetensors"])
+    args = parse_train_args(wm.Args, ["--load-memory", "pretrained/world_models_car.safetensors"])
     assert wm.make_agent(args).digests[:2].any(1).all() and (args.vision_width, args.components) == (8, 0)
 
 
 def test_the_environment_is_the_checkpoints_unless_another_is_named(tmp_path):
     saved = ppo.Args(preset="gym", env_id="Pendulum-v1", env_kwargs={"g": 3}, time_limit=9, seq_model="rnn")
+    saved = with_saved_flags(saved)  # as training does, which records the keywords as this user's
     save_checkpoint(tmp_path / "a.safetensors", Checkpoint("ppo_trxl", saved.to_settings(), {}, {}))
 
     def environment(*words):

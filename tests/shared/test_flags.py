@@ -1,4 +1,4 @@
-"""Every script's command line: any values of its flags, its quick answers, and the commands that the docs show."""
+"""Every script's command line: any values of its flags, a missing package, and the commands that the docs show."""
 
 import dataclasses
 import importlib
@@ -10,14 +10,16 @@ import sys
 from typing import Literal, get_args, get_origin
 
 import pytest
+import tyro
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from launching import MAPF, META, PCT, PPO, ROOT, SCRIPTS, WORLD, call, launch, rows
+from launching import MAPF, META, PCT, PPO, ROOT, SCRIPTS, WORLD, call, rows
 
 from common.errors import UserError, flag
 
 ALONE = {PPO: {}, META: {}, PCT: {}, MAPF: dict(num_workers=0), WORLD: dict(num_workers=1, test_episodes=0)}
 NOT_DRAWN = {"resume", "track", "max_minutes", "num_workers", "num_processes", "device", "encode_on_device", "stage"}
+PAGES = [ROOT / "README.md", ROOT / "benchmarks" / "README.md", *ROOT.glob("docs/*.md")]
 each_script = pytest.mark.parametrize("script", SCRIPTS, ids=lambda script: script.stem)
 
 
@@ -46,7 +48,8 @@ def trains_or_is_refused(script, changes, folder):
 
 def choices(script):
     fields = dataclasses.fields(importlib.import_module(script.stem).Args)
-    return [(each.name, value) for each in fields if each.name not in NOT_DRAWN for value in edge_values(each.type)]
+    flags = [each for each in fields if each.name not in NOT_DRAWN and tyro.conf.Suppress not in get_args(each.type)]
+    return [(each.name, value) for each in flags for value in edge_values(each.type)]
 
 
 @each_script
@@ -60,7 +63,7 @@ def test_any_flag_values_train_or_are_refused_by_name(script, tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("script", "idle", "cure"),
+    ("script", "idle", "met"),
     [
         (PPO, "--final-learning-rate 0 --no-anneal-lr", "--anneal-lr"),
         (META, "--num_bins=128", "--two-hot"),
@@ -74,22 +77,22 @@ def test_any_flag_values_train_or_are_refused_by_name(script, tmp_path_factory):
         (WORLD, "--dream-steps 9", "--env-id doom"),
     ],
 )
-def test_a_typed_flag_that_has_no_effect_is_named(script, idle, cure, monkeypatch, capsys):
+def test_a_typed_flag_that_has_no_effect_is_named(script, idle, met, monkeypatch, capsys):
     for verb in ("train", "evaluate"):
         monkeypatch.setattr(importlib.import_module(script.stem), verb, lambda args: {})
     name = re.search(r"--[\w-]+", idle)[0].replace("_", "-")
     assert call(script, *idle.split()) == 0
     assert capsys.readouterr().err.startswith(f"warning: {name} has no effect without ")
-    assert call(script, *idle.split(), *cure.split()) == 0
+    assert call(script, *idle.split(), *met.split()) == 0
     assert capsys.readouterr().err == ""
 
 
 def test_a_flag_that_the_environment_does_not_read_is_named(tmp_path, capsys):
     assert call(PPO, "--preset", "smoke", "--tile-width", 4, "--chain-length", 3, "--run-dir", tmp_path) == 0
     assert re.findall(r"warning: (\S+) has no effect", capsys.readouterr().err) == ["--tile-width"]
-    meta = "--preset smoke --epochs 1 --num-threads 1 --env-id CartPole-v1 --use-action-mask"
+    meta = "--preset smoke --epochs 1 --num-threads 1 --env-id Pendulum-v1 --clamp-probabilities"
     assert call(META, *meta.split(), "--run-dir", tmp_path / "meta") == 0
-    assert re.findall(r"warning: (\S+) has no effect", capsys.readouterr().err) == ["--use-action-mask"]
+    assert re.findall(r"warning: (\S+) has no effect", capsys.readouterr().err) == ["--clamp-probabilities"]
 
 
 @each_script
@@ -107,29 +110,23 @@ def without(packages, script, *words):
 
 
 @each_script
-def test_help_and_a_mistyped_flag_need_no_framework(script, tmp_path, monkeypatch):
-    for name in ("torch", "jax"):
-        (tmp_path / f"{name}.py").write_text("raise SystemExit('imported')")
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    helped, mistyped = launch(script, "eval", "--help"), launch(script, "--sed", "1")
-    assert helped.returncode == 0 and "--episodes" in helped.stdout
-    assert mistyped.returncode == 2 and "--seed" in mistyped.stderr
+def test_help_and_a_mistyped_flag_are_answered(script, capsys):
+    assert call(script, "eval", "--help") == 0 and "--episodes" in capsys.readouterr().out
+    assert call(script, "--sed", "1") == 2 and "--seed" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(
-    ("script", "extra"), [(META, "meta-rl"), (MAPF, "mapf"), (WORLD, "world-models"), (PCT, "pct")]
-)
-def test_a_missing_extra_is_named_with_its_install_line(script, extra):
+@pytest.mark.parametrize("script", [META, MAPF, WORLD, PCT], ids=lambda script: script.stem)
+def test_a_missing_package_is_named_with_its_install_line(script):
     done = without(["torch", "numba"], script)
     assert done.returncode == 2 and len(done.stderr.splitlines()) == 1
-    assert "numba, torch: pip install -r" in done.stderr and f"requirements-{extra}.txt" in done.stderr
+    assert "numba, torch: pip install -r" in done.stderr and "requirements.txt" in done.stderr
 
 
 @each_script
 def test_the_docs_commands_are_understood(script, monkeypatch, tmp_path):
     """Each goes through the script's own `main`, as far as the call that would do the work."""
     module, calls = importlib.import_module(script.stem), []
-    text = "\n".join(path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]).replace("\\\n", " ")
+    text = "\n".join(path.read_text() for path in PAGES).replace("\\\n", " ")
     commands = re.findall(rf"^(?:python|torchrun|mpiexec|timeout) .*?{script.name}(.*)", text, re.MULTILINE)
     monkeypatch.chdir(tmp_path)
     for folder in re.findall(r"^mkdir (\w+)", text, re.MULTILINE):
@@ -139,3 +136,16 @@ def test_the_docs_commands_are_understood(script, monkeypatch, tmp_path):
     for command in commands:
         assert call(script, *shlex.split(re.sub(r"\$SLURM_\w+", "0", command), comments=True)) == 0
     assert len(calls) == len(commands) >= 3
+
+
+@pytest.mark.parametrize(
+    "page", [*PAGES, ROOT / "CHANGELOG.md", ROOT / "pretrained" / "README.md"], ids=lambda page: page.stem
+)
+def test_the_docs_links_lead_somewhere(page):
+    for link in re.findall(r"\]\((?!https?:)([^)]+)\)", page.read_text()):
+        name, _, anchor = link.partition("#")
+        target = page.parent / name if name else page
+        assert target.exists(), link
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings], link

@@ -5,6 +5,7 @@ import os
 import resource
 import subprocess
 import sys
+from dataclasses import dataclass
 from unittest import mock
 
 import psutil
@@ -12,7 +13,7 @@ import pytest
 import torch
 from launching import ROOT
 
-from common import machine, mpi_launch
+from common import machine, mpi_tools
 from common.machine import cgroup_limits
 from common.torch_tools import threads
 from common.torchrun import torchrun_ranks
@@ -39,14 +40,15 @@ def test_a_share_of_8_cores_among_128_gives_8_ranks_and_threads(files):
         mock.patch("os.sched_getaffinity", lambda _: range(128)),
         mock.patch("os.path.exists", files.__contains__),
         mock.patch("builtins.open", lambda path: io.StringIO(files[path])),
-        mock.patch.object(mpi_launch, "launch", lambda size, *_: size),
+        mock.patch.object(mpi_tools, "launch", lambda size, *_: size),
     ):
-        ranks = mpi_launch.launch_ranks(launch_me, Flags(), None)
+        ranks = mpi_tools.launch_ranks(launch_me, Flags(), None)
         shared = machine.default_threads(processes=4)
         machine.fit_thread_pools_to_quota()
     assert (ranks, shared, os.environ["OMP_NUM_THREADS"]) == (8, 2, "8")
 
 
+@dataclass
 class Flags:
     pass
 

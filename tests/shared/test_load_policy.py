@@ -4,6 +4,7 @@ import json
 import shutil
 from collections import OrderedDict
 from copy import deepcopy
+from functools import partial
 
 import gymnasium
 import jax
@@ -27,8 +28,12 @@ from common.errors import UserError
 from envs.gym.spaces import Spaces
 from envs.lake.lakes import NEW_ATTEMPT
 from envs.meta import scoring
+from envs.pixels.game_pool import closing_games
 from envs.pixels.games import make_game
-from extras.meta_rl.replay import ACTION, OBSERVATION, REWARD
+from envs.trial_rows import ACTION, REWARD
+from extras.meta_rl.evaluation import as_policy
+from extras.world_models.agent_parts import restore_agent
+from extras.world_models.seeds import episode_seeds
 from plainrl.new import NewArgs, new
 
 PRETRAINED = ROOT / "pretrained"
@@ -103,15 +108,17 @@ def test_a_plain_loop_repeats_ppos_eval_without_the_environment(kind, flags, tmp
     assert np.mean(returns) == pytest.approx(score, rel=1e-4)
 
 
-def test_a_jax_environments_flags_are_packed_as_in_training(tmp_path):
+def test_a_jax_environments_bits_are_packed_as_in_training(tmp_path):
     ppo.train(ppo.Args(preset="smoke", env_id="toy_envs:noise", total_timesteps=128, run_dir=tmp_path))
     path, env = with_random_weights(tmp_path, "ppo_trxl"), toy_envs.noise()
     observations = jax.vmap(jax.vmap(env.reset))(jax.random.split(jax.random.PRNGKey(0), (5, 8)))[0]  # [B, T, 12]
-    agent, params = ppo.load_agent(ppo.EvalArgs(checkpoint=path))
+    checkpoint = load_checkpoint(path, "ppo_trxl")
+    args = ppo.Args.from_settings(checkpoint.settings)
+    agent = ppo.Agent(args, ppo.make_env(args))
+    network = agent.bind({"params": ppo.extras.load_params(checkpoint, partial(ppo.init_params, agent))})
     packed = ppo.Observation(np.packbits(observations[..., :11] != 0, axis=-1), observations[..., 11:])
-    learning_pass = jax.jit(agent.apply)(
-        {"params": params}, packed, np.zeros((5, 2, 16, 16)), np.tile(range(8), (5, 1))
-    )
+    features = network.unroll(packed, [np.zeros((5, 16, 16))] * 2, np.tile(range(8), (5, 1)))
+    learning_pass = network.heads(features, None)
 
     policy = plainrl.load_policy(path, deterministic=True)
     actions = np.transpose([policy.act(observations[:, t]) for t in range(8)])
@@ -126,21 +133,22 @@ def test_a_jax_environments_flags_are_packed_as_in_training(tmp_path):
 
 @pytest.fixture(scope="module")
 def lake_trials():
-    checkpoint = load_checkpoint(PRETRAINED / "meta_rl.safetensors", "meta_rl")
+    checkpoint = load_checkpoint(PRETRAINED / "meta_rl_lake.safetensors", "meta_rl")
     args = meta.Args.from_settings(checkpoint.settings)
     agent = meta.make_agent(args, args.task.shape(), checkpoint.tensors)
-    return scoring.play(args.task, meta.as_policy(agent, sample=False), count=4, seed=0)
+    policy = as_policy(partial(meta.RolloutPolicy, agent), args.task.shape(), sample=False)
+    return scoring.play(args.task, policy, count=4, seed=0)
 
 
 def test_the_bundled_meta_learner_repeats_its_eval_and_keeps_its_memory_between_attempts(lake_trials):
-    policy = plainrl.load_policy(PRETRAINED / "meta_rl.safetensors", deterministic=True)
+    policy = plainrl.load_policy(PRETRAINED / "meta_rl_lake.safetensors", deterministic=True)
 
     def actions(trial, keep_memory):
         policy.reset()
         for row in trial[:-1]:
             if row[NEW_ATTEMPT]:
                 policy.reset(keep_memory=keep_memory)
-            yield policy.act(row[OBSERVATION], reward=row[REWARD])
+            yield policy.act(row[:REWARD], reward=row[REWARD])
 
     for trial in lake_trials:
         assert list(actions(trial, keep_memory=True)) == trial[1:, ACTION].tolist()
@@ -208,8 +216,8 @@ def test_a_mask_is_obeyed_and_wrong_calls_are_named_and_change_nothing(walker):
 
 def test_the_car_policy_drives_gymnasiums_own_environment_as_in_eval():
     path = PRETRAINED / "world_models_car.safetensors"
-    agent, seeds = wm.load_agent(path), np.array([5])
-    with wm.closing_games(), wm.torch.no_grad():
+    agent, seeds = restore_agent(wm.Agent, wm.Args, load_checkpoint(path, "world_models"), path), np.array([5])
+    with closing_games(), wm.torch.no_grad():
         games, frames = wm.start_episodes(agent.args, seeds, max_steps=80, reference=True)
         wanted = list(wm.rollout(agent, agent.controller.weights[None], games, frames, seeds))
 
@@ -222,7 +230,7 @@ def test_the_car_policy_drives_gymnasiums_own_environment_as_in_eval():
 def test_the_doom_policy_samples_z_as_eval_does():
     path = PRETRAINED / "world_models_doom.safetensors"
     wanted = wm.evaluate(wm.EvalArgs(checkpoint=path, episodes=1, num_workers=1))["score"]
-    (seed,), policy, total, done = wm.episode_seeds(0, "test", 1), plainrl.load_policy(path), 0, False
+    (seed,), policy, total, done = episode_seeds(0, "test", 1), plainrl.load_policy(path), 0, False
     with make_game("doom", action_repeat=4) as game:
         frame = game.reset(seed)
         policy.reset(seed=seed)
@@ -244,7 +252,9 @@ def test_it_leaves_the_callers_modules_threads_and_generators_alone(tmp_path):
     (tmp_path / "envs").mkdir()
     (tmp_path / "envs" / "__init__.py").write_text("owner = 'user'")
     (tmp_path / "common.py").write_text("owner = 'user'")
+    (tmp_path / "extras.py").write_text("owner = 'user'")
     shutil.copytree(ROOT / "tests" / "data" / "format_1" / "ppo_trxl_jax", tmp_path / "ppo")
+    shutil.copy(ROOT / "tests" / "data" / "runs_3955285" / "ppo_trxl" / "scaled_policy.safetensors", tmp_path)
     (tmp_path / "program.py").write_text(f"""
 import sys
 sys.path.append({str(ROOT)!r})
@@ -255,20 +265,20 @@ ctypes.CDLL.mallopt = None
 torch.set_num_threads(3)
 before = list(sys.path), dict(jax.config.values), torch.get_rng_state().tolist()
 for name, observation in [
-    ("pretrained/meta_rl.safetensors", np.zeros(4)),
-    ("pretrained/world_models_carracing.safetensors", np.zeros((96, 96, 3), np.uint8)),
+    ("pretrained/meta_rl_lake.safetensors", np.zeros(4)),
+    ("pretrained/world_models_car.safetensors", np.zeros((96, 96, 3), np.uint8)),
     ("pretrained/world_models_doom.safetensors", np.zeros((120, 160, 3), np.uint8)),
-    ("pretrained/ppo_trxl.safetensors", np.zeros(8268)),
+    ("scaled_policy.safetensors", np.zeros(8268)),
     ("pretrained/ppo_trxl_tiles.safetensors", np.zeros(8268)),
     ("ppo", np.zeros(3)),
 ]:
     policy = plainrl.load_policy(name)
     assert policy.action_space.contains(policy.act(observation))
 assert before == (sys.path, jax.config.values, torch.get_rng_state().tolist())
-import envs
-print(torch.get_num_threads(), envs.owner, sys.modules["common"].owner)
+import envs, extras
+print(torch.get_num_threads(), envs.owner, extras.owner, sys.modules["common"].owner)
 """)
-    assert succeed(tmp_path / "program.py", cwd=tmp_path).split() == ["3", "user", "user"]
+    assert succeed(tmp_path / "program.py", cwd=tmp_path).split() == ["3", "user", "user", "user"]
 
 
 def test_a_copys_checkpoint_loads_through_that_copy_and_a_strangers_code_is_not_run(tmp_path, monkeypatch):
@@ -286,10 +296,9 @@ def test_a_copys_checkpoint_loads_through_that_copy_and_a_strangers_code_is_not_
     assert wanted != action(script=META)
     assert action() == wanted  # through the user's cache
     shutil.rmtree(tmp_path / "cache")
-    with pytest.raises(UserError, match=r"trained by my_idea\.py.*If you trust the run"):
+    monkeypatch.chdir(tmp_path)  # where the copy lies, and so might a stranger's
+    with pytest.raises(UserError, match=r"trained by a my_idea\.py.*If you trust the run"):
         action()
-    monkeypatch.chdir(tmp_path)
-    assert action() == wanted
 
 
 ARRAY_SPACES = st.one_of(

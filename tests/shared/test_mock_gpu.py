@@ -112,10 +112,10 @@ def test_meta_rl_waits_once_for_each_action_and_never_in_an_update(model, tmp_pa
         state = meta.make_train_state(args, Ranks(GPU))
         policy = meta.RolloutPolicy(state.agent, args.num_envs, 10)
         gpu.uploads = gpu.waits = 0
-        policy.step(state.trials, state.trials.time)
+        policy.step(meta.Steps.of_trials(state.trials, state.trials.time))
         assert (gpu.uploads, gpu.waits) == (1, 1)
 
-        state.replay_buffer.add(0, meta.collect_trials(state.agent, state.trials, 0, rng, lambda: None))
+        state.replay_buffer.add(0, meta.collect_trials(state.agent, state.trials, 0, rng))
         gpu.uploads = gpu.waits = 0
         meta.train_step(state.agent.train(), state.optimizer, meta.sample_windows(args, state.replay_buffer, rng))
         assert gpu.uploads <= 3 and gpu.waits == 0
@@ -123,10 +123,15 @@ def test_meta_rl_waits_once_for_each_action_and_never_in_an_update(model, tmp_pa
 
 def test_ranks_encode_on_the_device_only_if_asked_and_play_alike(tmp_path, monkeypatch):
     devices, returns = {}, {}
-    posterior_of = wm.posterior_of
+    posterior = wm.Agent.posterior
     for asked in (False, True):
         seen = devices[asked] = set()
-        monkeypatch.setattr(wm, "posterior_of", lambda vae, x, seen=seen: seen.add(vae.device) or posterior_of(vae, x))
+
+        def noting(agent, frames, seen=seen):
+            seen.add(wm.device_of(agent.vision))
+            return posterior(agent, frames)
+
+        monkeypatch.setattr(wm.Agent, "posterior", noting)
         flags = dict(num_workers=1, generations=1, test_episodes=0, encode_on_device=asked)
         with mock_gpu():
             returns[asked] = wm.train(wm.Args(preset="smoke", run_dir=tmp_path / str(asked), **flags))["score"]

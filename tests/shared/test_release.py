@@ -58,6 +58,7 @@ def test_the_wheel_gives_five_commands_that_work_from_any_folder(site, shell, tm
     (wheel,) = site.parent.glob("*.whl")
     policies = list((ROOT / "pretrained").iterdir())
     wanted = [*SCRIPTS, *policies, *ROOT.glob("common/*.py"), *ROOT.glob("envs/**/*.py")]
+    wanted += [*ROOT.glob("extras/**/*.py"), *ROOT.glob("extras/**/*.html")]
     assert {f"plainrl/{path.relative_to(ROOT)}" for path in wanted} <= set(zipfile.ZipFile(wheel).namelist())
     assert sum(path.stat().st_size for path in policies) < 25e6
 

@@ -30,7 +30,7 @@ from launching import (
     wait_for_rows,
 )
 
-# Small iterations, and enough of them for five stops. tests/test_mapf_ray.py does the like with Ray's workers.
+# Small iterations, and enough of them for five stops. tests/mapf/test_mapf_ray.py does the like with Ray's workers.
 FLAGS = {
     PPO: "--total-timesteps 25600",
     META: "--epochs 48 --eval-every 16 --num-threads 1",
@@ -144,7 +144,7 @@ def test_a_copy_under_another_name_trains_and_another_seed_differs(script, _begu
     ours, theirs = latest(folder), latest(_begun)
     assert any((ours[name] != theirs[name]).any() for name in ours if "params/" in name)
     if script == PPO:
-        for name in ("learner/params/encoder/kernel", "actors/episodes/seed"):
+        for name in ("params/encoder/kernel", "episodes/seed"):
             assert (ours[name] != theirs[name]).any()
 
 
