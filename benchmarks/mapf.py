@@ -75,7 +75,7 @@ def simulator(data: Path, count: int = 16, steps: int = 128) -> dict[str, Any]:
 
 def paper_network(minibatches: int = 4) -> dict[str, Any]:
     """The paper's settings: acting on one thread, minibatches on all, and an iteration at those rates."""
-    paper, args = mapf.Args(), mapf.Args(num_envs=2, num_steps=128, num_minibatches=1, update_epochs=minibatches)
+    paper, args = mapf.Args(), mapf.Args(num_envs=1, num_steps=256, num_minibatches=1, update_epochs=minibatches)
     worker = mapf.RolloutWorker(args)
     network, optimizer = worker.network, torch.optim.Adam(worker.network.parameters(), 1e-5, fused=True)
     weights, clock = snapshot(params=network), []
