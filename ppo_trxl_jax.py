@@ -7,7 +7,8 @@
     python ppo_trxl_jax.py eval --video play.gif                   score and watch the bundled policy
 
 Method and settings are those of Gautier Hamon's transformerXL_PPO_JAX; docs/ppo_trxl.md lists the differences.
-`extras` has our additions, which are off by default, with their flags and those of the environments and devices.
+`extras` has this script's plumbing, and our additions, which are off by default: other encoders, normalisation, a GRU,
+a skip connection, an auxiliary loss. Their flags, and those of environments and devices, are in `extras.Args`.
 
 Each device plays its share of the environments, so their data is SHARDED, while the weights are REPLICATED.
 
@@ -35,20 +36,19 @@ import optax
 from common import jax_tools
 from common.checkpoint import BUNDLED_POLICIES
 from common.flags import Count, Fraction, Inherited, NetworkFlags, NonNegative, Positive, RunArgs, Seed, Size, Whole
-from common.jax_tools import AXIS, SHARDED, Sharded, data_parallel
-from envs.jax_env import Episodes, JaxEnv, Report, action_keys, reset_ended, step_envs, unstarted
+from common.jax_tools import REPLICATED, SHARDED, Sharded, data_parallel
+from envs.jax_env import Episodes, JaxEnv, Report, Step, action_keys, reset_ended, step_envs, unstarted
 from envs.packed import Observation
 from extras import ppo_trxl as extras
 
 PRESETS: dict[str, dict[str, Any]] = {
     "paper": {},
     "cpu": dict(
-        prefer_numba=True, normalize_observations=True,
-        total_timesteps=1_000_000, num_envs=32, num_steps=32, checkpoint_every=100,
-        tile_width=6, frame_width=128, head_width=96,
-        window_mem=16, window_grad=32, width=64, num_heads=2, num_layers=1,
+        total_timesteps=1_000_000, num_envs=32, num_steps=32, checkpoint_every=100, prefer_numba=True,
+        window_mem=16, window_grad=32, width=64, num_heads=2, num_layers=1, head_width=96,
         update_epochs=3, num_minibatches=2, learning_rate=1.5e-3, max_grad_norm=2.0,
-        gamma=0.925, gae_lambda=0.625, vf_coef=8.0, ent_coef=0.025, final_ent_coef=0.01, dynamics_coef=0.05,
+        gamma=0.925, gae_lambda=0.625, vf_coef=8.0, ent_coef=0.025, final_ent_coef=0.01,
+        tile_width=6, frame_width=128, dynamics_coef=0.05, normalize_observations=True,  # our additions
     ),
     "memory": dict(
         env_id="MemoryChain", chain_length=30,
@@ -78,8 +78,13 @@ MAY_CHANGE_ON_RESUME = ["total_timesteps", "time_limit", "num_devices", "chunk_s
 
 @dataclass(frozen=True, kw_only=True)
 class NetworkArgs(NetworkFlags):
-    """The flags that --load-model takes from its checkpoint."""
+    """The flags that shape the weights, and that --load-model takes from its checkpoint. Add a new layer's here.
 
+    A field and the string below it make a flag. Types such as `Size` are plain numbers with a check of their range.
+    """
+
+    seq_model: Literal["transformer", "rnn"] = "transformer"
+    """sequence model: the gated Transformer-XL, or a GRU as a baseline"""
     width: Size = 256
     """model width: the size of the vector that passes from layer to layer; even"""
     qkv_width: Size | None = None
@@ -105,7 +110,7 @@ class NetworkArgs(NetworkFlags):
 class Args(extras.Args, NetworkArgs, RunArgs):
     """Train PPO with a gated Transformer-XL. `--preset gym` suits your own environment; `eval` scores a policy."""
 
-    env_id: Inherited[str] = "Craftax-Symbolic-v1"
+    env_id: Inherited[str] = "Craftax-Symbolic-v1"  # --load-model takes an `Inherited` flag too, unless it is given
     """environment: a Craftax, Gymnasium or gymnax id, MemoryChain, module:Id-v0 or module:factory"""
     total_timesteps: Count = 1_000_000_000
     """budget in environment steps, rounded down to whole iterations"""
@@ -159,13 +164,13 @@ class Args(extras.Args, NetworkArgs, RunArgs):
     """skip an iteration's remaining epochs once an epoch's mean KL divergence exceeds this"""
 
     @property
-    def steps_per_update(self) -> int:
+    def steps_per_iteration(self) -> int:
         return self.num_envs * self.num_steps
 
     @property
-    def num_updates(self) -> int:
-        """The number of iterations: each makes one rollout and one PPO update."""
-        return self.total_timesteps // self.steps_per_update
+    def num_iterations(self) -> int:
+        """Each makes one rollout and one PPO update."""
+        return self.total_timesteps // self.steps_per_iteration
 
     @property
     def minibatch_envs(self) -> int:
@@ -200,35 +205,16 @@ def make_env(args: Args) -> JaxEnv:
 
 # ---------------------------------------------------------------------------------------------------------- model
 
-Params = Any  # a tree of arrays
+# These are all trees of arrays. Only the sequence model looks inside the last three.
+Params = Any  # the weights, and any running statistics of `extras`, which get no gradient
+Record = Any  # [B, ...] what is remembered of one step
+Memory = Any  # [B, M, ...] the records of the last steps, which pass from one rollout to the next
+Cache = Any  # what passes from one step to the next. It may depend on the weights, so each rollout makes it anew
 
 
 def dense(args: Args, features: int, **options: Any) -> nn.Dense:
     dtype = jnp.bfloat16 if args.bfloat16 else jnp.float32
     return nn.Dense(features, dtype=dtype, **options)
-
-
-class Encoder(nn.Module):
-    """One linear layer. An observation begins with `env.num_bits` entries of 0 or 1, which are kept packed."""
-
-    args: Args
-    env: JaxEnv
-
-    @nn.compact
-    def __call__(self, observation: Observation) -> jax.Array:  # -> [..., D]
-        num_bits = self.env.num_bits
-        num_inputs = num_bits + observation.values.shape[-1]
-        width = self.args.encoder_width  # D by default
-        initializer = nn.initializers.lecun_normal() if num_inputs else nn.initializers.zeros  # pictures alone
-        kernel = self.param("kernel", initializer, (num_inputs, width))
-        bias = self.param("bias", nn.initializers.zeros, (width,))
-
-        x = observation.values @ kernel[num_bits:] + bias
-        if num_bits:
-            x += extras.bits_dot(observation.bits, kernel)  # a fast form of unpack(bits) @ kernel[:num_bits]
-        for picture in observation.pictures:
-            x += extras.ConvEncoder(self.args)(picture)
-        return x
 
 
 class Gate(nn.Module):
@@ -244,7 +230,7 @@ class Gate(nn.Module):
         linear = partial(dense, self.args, use_bias=False)
         bias = self.param("bias", nn.initializers.constant(self.args.gating_bias), (width,))
 
-        # The paper puts a ReLU on y. Its W_r, W_z and W_g are one matrix here, as are U_r and U_z.
+        # The paper puts a ReLU on y. Its W_r, W_z and W_g (for the candidate h) are one matrix, as are U_r and U_z.
         from_y = linear(3 * width, name="w_rzh")(nn.relu(y))
         from_x = linear(2 * width, name="u_rz")(x)
         y_r, y_z, y_h = jnp.split(from_y, 3, axis=-1)
@@ -268,14 +254,16 @@ class KVCache(NamedTuple):
 class Block(nn.Module):
     """A GTrXL block: relative multi-head attention (Dai et al. 2019, section 3.3) and an MLP, each gated.
 
-    Step t attends to the steps j of its own episode with 0 <= t - j <= M, by the score
+        y = gate1(x, attention(norm1([stop_gradient(memory), x])))
+        output = gate2(y, mlp(norm2(y)))
+
+    Layer norm comes before each sublayer, which is the paper's identity map reordering. Step t attends to the steps j
+    of its own episode with 0 <= t - j <= M, by this score, in which u_content and u_position are Dai's u and v:
 
         ((q_t + u_content) . k_j + (q_t + u_position) . r_{t-j}) / sqrt(K)
 
-    Layer norm (`norm1`, `norm2`) comes before each sublayer, which is the paper's identity map reordering.
     While acting, `step` gives the scores of one step from the KV cache. While learning, `unroll` gives those of
-    all steps at once. Both end in `attend`, which is the rest of the block. If you change the scores, change both:
-    the logged losses/ratio_error shows whether they agree.
+    all steps at once. Both end in `attend_and_mlp`. If you change the scores, change both.
     """
 
     args: Args
@@ -324,7 +312,7 @@ class Block(nn.Module):
         sinusoids = np.hstack([np.sin(angles), np.cos(angles)])
         return self.split_heads(self.position(sinusoids.astype(np.float32)))
 
-    def attend(self, x: jax.Array, scores: jax.Array, visible: jax.Array, values: jax.Array) -> jax.Array:
+    def attend_and_mlp(self, x: jax.Array, scores: jax.Array, visible: jax.Array, values: jax.Array) -> jax.Array:
         """From the attention scores [..., H, queries, keys] and their mask to the block's output."""
         # A masked softmax. Dividing by the sum after the product with the values is cheaper.
         scores = jnp.where(visible, scores.astype(jnp.float32), -jnp.inf)
@@ -333,36 +321,37 @@ class Block(nn.Module):
         attended = weights.astype(values.dtype) @ values / weights.sum(-1, keepdims=True)
         attended = attended.swapaxes(-2, -3).reshape(*x.shape[:-1], -1)  # join the heads
 
-        x = self.gate1(x, self.output(attended))
-        hidden = nn.gelu(self.mlp1(self.norm2(x)))  # GELU, as in Hamon's code
-        return self.gate2(x, self.mlp2(hidden))
+        y = self.gate1(x, self.output(attended))
+        hidden = nn.gelu(self.mlp1(self.norm2(y)))  # GELU, as in Hamon's code
+        return self.gate2(y, self.mlp2(hidden))
 
     def empty_memory(self, num_envs: int) -> jax.Array:
-        """A block remembers its inputs on the last M steps."""
         return jnp.zeros((num_envs, self.args.window_mem, self.args.width))
 
     def start(self, memory: jax.Array) -> KVCache:
-        """Prefill the KV cache, behind one slot that is left free for the first step."""
+        """Prefill the KV cache. Its oldest slot is padding, which the first step overwrites."""
         padded = jnp.pad(memory, ((0, 0), (1, 0), (0, 0)))  # [B, M + 1, D]
         keys, values = self.keys_values(self.norm1(padded))
         distance = jnp.arange(self.args.window_mem, -1, -1)
         return KVCache(keys, values, distance, self.positions())
 
     def step(self, x: jax.Array, cache: KVCache, age: jax.Array) -> tuple[jax.Array, KVCache, jax.Array]:
-        """Acting: from the input [B, D] of one step to the output, the new cache, and what to remember: the input."""
+        """Acting: one step, from x [B, D]."""
         normed = self.norm1(x[:, None])  # [B, 1, D]
         key, value = self.keys_values(normed)
         oldest = cache.distance.argmax()
         keys = jax.lax.dynamic_update_slice_in_dim(cache.keys, key, oldest, axis=2)
         values = jax.lax.dynamic_update_slice_in_dim(cache.values, value, oldest, axis=2)
-        distance = (cache.distance + 1) % (self.args.window_mem + 1)
+        distance = (cache.distance + 1) % (self.args.window_mem + 1)  # all slots age; the overwritten one wraps to 0
 
         content_query, position_query = self.queries(normed)
         content_scores = content_query @ keys.mT  # [B, H, 1, M + 1]
-        position_scores = jnp.einsum("bhtk,hjk->bhtj", position_query, cache.positions[:, distance])
+        positions = cache.positions[:, distance]  # of each slot
+        position_scores = jnp.einsum("bhtk,hjk->bhtj", position_query, positions)
         same_episode = distance <= age[:, None, None, None]
-        output = self.attend(x[:, None], content_scores + position_scores, same_episode, values)
-        return output[:, 0], KVCache(keys, values, distance, cache.positions), x
+        output = self.attend_and_mlp(x[:, None], content_scores + position_scores, same_episode, values)
+        record = x  # a block remembers its inputs
+        return output[:, 0], KVCache(keys, values, distance, cache.positions), record
 
     def unroll(
         self,
@@ -388,16 +377,17 @@ class Block(nn.Module):
         age = age.reshape(len(age), -1, segment_length)  # [B, S, G]
         segments = x.reshape(*age.shape, -1)  # [B, S, G, D]
 
-        def prepend_memory(past: jax.Array, present: jax.Array) -> jax.Array:  # -> [B, S, H, M + G, K]
-            windows = [past[:, :, start : start + memory_length] for start in starts]
+        def prepend_memory(earlier: jax.Array, present: jax.Array) -> jax.Array:  # -> [B, S, H, M + G, K]
+            """Index i of `earlier` [B, H, steps, K] is step i - M, so each window ends where its segment starts."""
+            windows = [earlier[:, :, start : start + memory_length] for start in starts]
             return jnp.concatenate([jnp.stack(windows, axis=1), present], axis=-2)
 
         normed = self.norm1(segments)
-        past = jax.lax.stop_gradient(history[:, :-segment_length])  # the last segment is no segment's memory
-        past_keys, past_values = self.keys_values(self.norm1(past))
+        history = jax.lax.stop_gradient(history[:, :-segment_length])  # the last segment is no segment's memory
+        history_keys, history_values = self.keys_values(self.norm1(history))
         segment_keys, segment_values = self.keys_values(normed)
-        keys = prepend_memory(past_keys, segment_keys)
-        values = prepend_memory(past_values, segment_values)
+        keys = prepend_memory(history_keys, segment_keys)
+        values = prepend_memory(history_values, segment_values)
 
         content_query, position_query = self.queries(normed)
         positions = self.positions()[:, ::-1]  # distances M..0, as they run along a row of the mask
@@ -408,7 +398,7 @@ class Block(nn.Module):
         j = jnp.arange(-memory_length, segment_length)
         reach = jnp.minimum(age, memory_length)[:, :, None, :, None]  # [B, S, 1, G, 1]
         visible = (t - j >= 0) & (t - j <= reach)
-        return self.attend(segments, scores, visible, values).reshape(x.shape)
+        return self.attend_and_mlp(segments, scores, visible, values).reshape(x.shape)
 
 
 def skew(band: jax.Array) -> jax.Array:  # [..., G, M + 1] -> [..., G, M + G]
@@ -419,16 +409,16 @@ def skew(band: jax.Array) -> jax.Array:  # [..., G, M + 1] -> [..., G, M + G]
     return flat.reshape(*batch, rows, columns + rows - 1)
 
 
-# Only the sequence model looks inside these trees of arrays.
-Record = Any  # [B, ...] what it remembers of one step
-Memory = Any  # [B, M, ...] the records of the last steps, which pass from one rollout to the next
-Cache = Any  # what passes from one step to the next. It may depend on the weights, so each rollout makes it anew
-
-
 class Stack(nn.Module):
-    """The sequence model: layers of `Block`, or of any other class that has the same four methods as this one.
+    """The sequence model: layers of `Block`, or of any other class with these four methods.
 
-    `age` is the step within the episode. A layer must ignore all that came before age 0, since nothing is ever erased.
+        empty_memory(B) -> memory [B, M, ...]             zeros for M records; the layer chooses M
+        start(memory) -> cache                            before each rollout
+        step(x [B, D], cache, age) -> y, cache, record    acting; an RNN's cache and record are both its new state
+        unroll(x [B, T, D], history, age) -> y            learning; history[:, M + t] is the record of step t
+
+    `age` is the step within the episode. Nothing is erased, so a layer must ignore all that came before age 0. It is
+    also the layer's job to cut the gradient every G steps. `ppo_loss` logs whether `step` and `unroll` agree.
     """
 
     args: Args
@@ -507,6 +497,23 @@ class Gaussian(NamedTuple):
 Policy = Categorical | Gaussian
 
 
+class Encoder(nn.Module):
+    """A linear layer on an observation: on its `bits`, which are 0/1 entries kept packed, and on its other `values`."""
+
+    num_bits: int
+    width: int
+
+    @nn.compact
+    def __call__(self, observation: Observation) -> jax.Array:  # -> [..., D]
+        num_inputs = self.num_bits + observation.values.shape[-1]
+        kernel = self.param("kernel", nn.initializers.lecun_normal(), (num_inputs, self.width))
+        bias = self.param("bias", nn.initializers.zeros, (self.width,))
+        x = observation.values @ kernel[self.num_bits :] + bias
+        if self.num_bits:
+            x += extras.bits_dot(observation.bits, kernel)  # a fast form of unpack(bits) @ kernel[:num_bits]
+        return x
+
+
 class Head(nn.Module):
     """The MLP of the actor or of the critic."""
 
@@ -540,11 +547,12 @@ class Agent(nn.Module):
 
     def setup(self) -> None:
         args = self.args
-        encoder = extras.map_encoder(args, self.env) or Encoder(args, self.env)  # the first is for --tile-width
-        self.encoder = extras.Normalized(encoder) if args.normalize_observations else encoder
-        stack = Stack(args, layer=extras.GRU if args.seq_model == "rnn" else Block)
-        self.core = extras.SkipConnection(args, stack) if args.frame_width else stack
-        nn.share_scope(self, self.core)  # its weights are named blocks_0 and so on, without a prefix
+        layers = {"transformer": Block, "rnn": extras.GRU}
+        encoder = Encoder(self.env.num_bits, args.width)
+        stack = Stack(args, layers[args.seq_model])
+        self.encoder = extras.wrap_encoder(encoder, args, self.env)  # as it is, but for pictures and our additions
+        self.core = extras.SkipConnection(stack, args) if args.frame_width else stack
+        nn.share_scope(self, self.core)  # checkpoints name its weights blocks_0 and so on, without a prefix
         self.actor = Head(args, outputs=self.env.action_size, gain=0.01)
         self.critic = Head(args, outputs=1, gain=1.0)
         if self.env.action_bounds is not None:  # continuous actions
@@ -585,7 +593,7 @@ class Transition(NamedTuple):
     value: jax.Array
     reward: jax.Array
     ended: jax.Array  # terminated or truncated
-    final_value: jax.Array  # V of the next observation, if a time limit or the rollout's end comes first; else 0
+    final_value: jax.Array  # V(s_{t+1}) where the episode was truncated; 0 if it terminated or goes on
     report: Report  # for the log: the return and length of the episodes that ended
 
 
@@ -620,10 +628,10 @@ def gae(
     return advantages.T
 
 
-def ppo_loss(params: Params, agent: Agent, batch: Batch, ent_coef: jax.Array) -> tuple[jax.Array, Metrics]:
+def ppo_loss(agent: Agent, params: Params, batch: Batch, ent_coef: float) -> tuple[jax.Array, Metrics]:
     """The clipped surrogate, the value loss and an entropy bonus (Schulman et al. 2017, eqs. 7 and 9).
 
-    Here `batch.advantage` is normalised, by `minibatch_gradient`. Clipping the value is from OpenAI's Baselines.
+    Here `batch.advantage` is normalised, by `gradient_step`. Clipping the value is from OpenAI's Baselines.
     """
     clip = agent.args.clip_coef
     steps = batch.steps
@@ -650,6 +658,7 @@ def ppo_loss(params: Params, agent: Agent, batch: Batch, ent_coef: jax.Array) ->
         "entropy": entropy,
         "approx_kl": (ratio - 1 - log_ratio).mean(),
         "clipfrac": (jnp.abs(ratio - 1) > clip).mean(),
+        # Logged for an update's first minibatch only. There it is under 1e-5 in float32, if `step` and `unroll` agree.
         "ratio_error": jnp.abs(ratio - 1).max(),
     }
     if agent.args.dynamics_coef:
@@ -660,15 +669,16 @@ def ppo_loss(params: Params, agent: Agent, batch: Batch, ent_coef: jax.Array) ->
 
 # -------------------------------------------------------------------------------------------------------- rollout
 
-Carry = tuple[Episodes, Cache]  # `Episodes` has each environment's state, observation and age
+Carry = tuple[Episodes, Cache]  # `Episodes` has each environment's state, observation, age and random seed
 
 
-def rollout(agent: Agent, params: Params, episodes: Episodes, memory: Memory) -> tuple[Episodes, Transition]:
-    """Play T steps in every environment."""
+def rollout(agent: Agent, params: Params, episodes: Episodes, memory: Memory) -> tuple[Episodes, Transition, jax.Array]:
+    """Play T steps in every environment. Also returns the value [B] of the observation after the last."""
     carry = start_rollout(agent, params, episodes, memory)
-    is_last = np.arange(agent.args.num_steps) == agent.args.num_steps - 1
-    (episodes, _), steps = extras.scan_steps(rollout_step, agent, params, carry, is_last)  # a compiled `jax.lax.scan`
-    return episodes, steps
+    # Compiled, on each device: for t in range(T): carry, steps[:, t] = rollout_step(agent, params, carry)
+    carry, steps = jax_tools.scan_steps(partial(rollout_step, agent, params), carry, agent.args.num_steps)
+    (episodes, _), last_value = end_rollout(agent, params, carry)
+    return episodes, steps, last_value
 
 
 @data_parallel(outputs=SHARDED)  # compiled, and run by each device on its share
@@ -681,21 +691,17 @@ def sample(policy: Policy, key: jax.Array) -> jax.Array:
     return policy.sample(key)
 
 
-def rollout_step(
-    agent: Agent, params: Params, carry: Carry, is_last: Any, choose: Callable[..., jax.Array] = sample
-) -> tuple[Carry, Transition]:
+def rollout_step(agent: Agent, params: Params, carry: Carry, choose: Callable = sample) -> tuple[Carry, Transition]:
     """One step of all environments, in training and in evaluation."""
     episodes, cache = carry
-    episodes = reset_ended(agent.env, episodes, agent.args.reset_batch)  # the cache needs no reset: age 0 masks it
+    # `step_envs` does not reset, so the episodes that have ended (at first, all) restart here. Age 0 masks the cache.
+    episodes = reset_ended(agent.env, episodes, agent.args.reset_batch)
 
     network = agent.bind({"params": params})
     policy, value, cache, record = network.step(episodes.observation, cache, episodes.age)
-    action = jax.vmap(choose)(policy, action_keys(episodes))
+    action = jax.vmap(choose)(policy, action_keys(episodes))  # one random key for each environment
     next_episodes, outcome = step_envs(agent.env, episodes, action)
-
-    # An episode that a time limit or the rollout's end cuts off bootstraps from its next observation.
-    is_cut_off = (outcome.truncated | is_last) & ~outcome.terminated
-    final_value = value_where(is_cut_off, agent, params, next_episodes, cache)
+    final_value = value_if_truncated(agent, params, outcome, next_episodes, cache)
 
     return (next_episodes, cache), Transition(
         observation=episodes.observation,
@@ -711,21 +717,31 @@ def rollout_step(
     )
 
 
-def value_where(wanted: jax.Array, agent: Agent, params: Params, episodes: Episodes, cache: Cache) -> jax.Array:
-    """V where it is `wanted`, and 0 elsewhere. On most steps none is, and this forward pass is skipped."""
+def value_if_truncated(agent: Agent, params: Params, outcome: Step, episodes: Episodes, cache: Cache) -> jax.Array:
+    """A truncated episode bootstraps from its last observation, with its own memory. The others get 0."""
+    truncated = outcome.truncated & ~outcome.terminated
 
-    def forward_pass() -> jax.Array:
+    def extra_forward_pass() -> jax.Array:
         output = agent.bind({"params": params}).step(episodes.observation, cache, episodes.age)
-        return jnp.where(wanted, output.value, 0.0)
+        return jnp.where(truncated, output.value, 0.0)
 
-    return jax.lax.cond(wanted.any(), forward_pass, lambda: jnp.zeros(len(wanted)))
+    return jax.lax.cond(truncated.any(), extra_forward_pass, lambda: jnp.zeros(len(truncated)))
+
+
+@data_parallel(outputs=SHARDED, donate=1)
+def end_rollout(agent: Agent, params: Params, carry: Carry) -> tuple[Carry, jax.Array]:
+    """The carry is overwritten (`donate`) and returned, so that XLA need not copy the cache."""
+    episodes, cache = carry
+    output = agent.bind({"params": params}).step(episodes.observation, cache, episodes.age)
+    return (episodes, output.cache), output.value
 
 
 @data_parallel(outputs=SHARDED)
-def advantages_and_targets(agent: Agent, params: Params, steps: Transition) -> tuple[jax.Array, jax.Array]:
+def advantages_and_targets(agent: Agent, params: Params, steps: Transition, last_value: jax.Array) -> Any:
     args = agent.args
     reward = extras.normalized_reward(params, steps, args.gamma) if args.normalize_rewards else steps.reward
-    next_value = jnp.hstack([steps.value[:, 1:], steps.final_value[:, -1:]])
+    # V(s_{t+1}) is the next step's value, unless the episode ended there.
+    next_value = jnp.hstack([steps.value[:, 1:], last_value[:, None]])
     next_value = jnp.where(steps.ended, steps.final_value, next_value)
     advantage = gae(reward, steps.value, next_value, steps.ended, args.gamma, args.gae_lambda)
     return advantage, advantage + steps.value
@@ -746,12 +762,12 @@ def ppo_update(agent: Agent, learner: Learner, batch: Batch, iteration: int) -> 
     """Several epochs of minibatch gradient steps on one rollout."""
     args = agent.args
     learning_rate, ent_coef = schedules(args, iteration)
+    step = partial(gradient_step, agent, batch, learning_rate, ent_coef)
     all_losses = []
     for epoch in range(args.update_epochs):
         minibatches = shuffle_envs(args, np.uint32(args.seed), iteration, epoch)
-        learner, losses = extras.scan_minibatches(  # a compiled `jax.lax.scan`
-            gradient_step, agent, learner, minibatches, batch, learning_rate, ent_coef
-        )
+        # Compiled, on each device: for i, envs in enumerate(minibatches): learner, losses[i] = step(learner, envs)
+        learner, losses = jax_tools.scan_minibatches(step, learner, minibatches)
         all_losses.append(losses)
         if args.target_kl is not None and losses["approx_kl"].mean() > args.target_kl:
             break
@@ -762,7 +778,7 @@ def schedules(args: Args, iteration: int) -> tuple[float, float]:
     """The learning rate and the entropy weight."""
 
     def anneal(first: float, last: float) -> float:
-        return first + (last - first) * iteration / args.num_updates
+        return first + (last - first) * iteration / args.num_iterations
 
     learning_rate = args.learning_rate
     if args.anneal_lr:
@@ -773,7 +789,7 @@ def schedules(args: Args, iteration: int) -> tuple[float, float]:
     return learning_rate, ent_coef
 
 
-@partial(jax.jit, static_argnums=0)
+@data_parallel(outputs=REPLICATED)
 def shuffle_envs(args: Args, seed: Any, iteration: int, epoch: int) -> jax.Array:
     """The environments of each minibatch of an epoch: [num_minibatches, minibatch_envs].
 
@@ -787,39 +803,24 @@ def shuffle_envs(args: Args, seed: Any, iteration: int, epoch: int) -> jax.Array
 
 
 def gradient_step(
-    agent: Agent,
-    learner: Learner,
-    envs: jax.Array,  # [minibatch_envs] the minibatch's environments, on all devices
-    batch: Batch,
-    learning_rate: float,
-    ent_coef: float,
+    agent: Agent, batch: Batch, learning_rate: float, ent_coef: float, learner: Learner, envs: jax.Array
 ) -> tuple[Learner, Metrics]:
-    params, opt_state = learner
-    rows = jax_tools.local_rows(envs, rows_per_device=len(batch.advantage))
-    gradient, metrics = minibatch_gradient(agent, params, batch, rows, ent_coef)
-    direction, opt_state = make_optimizer(agent.args).update(gradient, opt_state)
-    params = jax.tree.map(lambda weight, step: weight - learning_rate * step, params, direction)
-    metrics["grad_norm"] = optax.tree.norm(gradient)
-    return (params, opt_state), metrics
-
-
-def minibatch_gradient(agent: Agent, params: Params, batch: Batch, rows: Any, ent_coef: Any) -> tuple[Params, Metrics]:
-    """The gradient of the loss on these `rows` of each device's batch, averaged over the devices."""
+    """One step of Adam on the minibatch of the environments `envs`."""
     args = agent.args
+    params, opt_state = learner
+    rows = jax_tools.local_rows(envs, len(batch.advantage))  # this device's share of them, as indices into its batch
+
     mean, variance = jax_tools.mean_and_variance(batch.advantage[rows])  # over all devices
+    batch = batch._replace(advantage=(batch.advantage - mean) / (jnp.sqrt(variance) + args.advantage_eps))
 
-    def micro_batch_gradient(some_rows: jax.Array) -> tuple[Params, Metrics]:
-        micro_batch = jax.tree.map(lambda x: x[some_rows], batch)
-        advantage = (micro_batch.advantage - mean) / (jnp.sqrt(variance) + args.advantage_eps)
-        return jax.grad(ppo_loss, has_aux=True)(params, agent, micro_batch._replace(advantage=advantage), ent_coef)
+    # The mean over devices and over micro-batches, which bound the memory of the backward pass.
+    loss = partial(ppo_loss, agent, ent_coef=ent_coef)
+    gradient, metrics = jax_tools.mean_gradient(loss, params, batch, rows, args.micro_batch_steps // args.num_steps)
+    metrics["grad_norm"] = optax.tree.norm(gradient)
 
-    # Gradient accumulation bounds the memory of the backward pass, and changes nothing else.
-    rows_at_once = jax_tools.largest_divisor(len(rows), limit=args.micro_batch_steps // args.num_steps)
-    gradient, metrics = jax_tools.accumulate_gradients(micro_batch_gradient, rows.reshape(-1, rows_at_once), params)
-
-    gradient, means = jax.lax.pmean((gradient, jax.tree.map(jnp.mean, metrics)), AXIS)
-    means["ratio_error"] = jax.lax.pmax(metrics["ratio_error"].max(), AXIS)
-    return gradient, means
+    direction, opt_state = make_optimizer(args).update(gradient, opt_state)
+    params = jax.tree.map(lambda weight, change: weight - learning_rate * change, params, direction)
+    return (params, opt_state), metrics
 
 
 def make_optimizer(args: Args) -> optax.GradientTransformation:
@@ -857,7 +858,7 @@ def init_params(agent: Agent, seed: Any) -> Params:
         network.step(example.observation, cache, example.age)
 
     params = agent.init(rng_key(seed, "weights"), method=first_step)["params"]
-    return extras.add_params(agent, params, rng_key(seed, "extras"))
+    return extras.add_params(agent, params, rng_key(seed, "extras"))  # none by default
 
 
 def init_state(agent: Agent, seed: Any) -> TrainState:
@@ -878,11 +879,11 @@ def train(args: Args) -> dict[str, Any]:
     with extras.JaxRun(agent, init_state, mesh) as run:
         state = run.starting_state()  # new, resumed, or from --load-model
         for iteration in run.iterations(state):
-            episodes, steps = rollout(agent, state.params, state.episodes, state.memory)
-            advantage, target = advantages_and_targets(agent, state.params, steps)
+            episodes, steps, last_value = rollout(agent, state.params, state.episodes, state.memory)
+            advantage, target = advantages_and_targets(agent, state.params, steps, last_value)
             batch = Batch(state.memory, steps, advantage, target)
             (params, optimizer), losses = ppo_update(agent, (state.params, state.optimizer), batch, iteration)
-            params = extras.update_statistics(agent, params, steps)  # of our normalisations, if any are on
+            params = extras.update_statistics(agent, params, steps)  # of our additions; none by default
             memory = next_memory(agent, state.memory, steps)
 
             state = TrainState(params, optimizer, episodes, memory)
@@ -909,7 +910,7 @@ def evaluate(args: EvalArgs) -> dict[str, Any]:
             return agent.env.random_action(key)
         return policy.sample(key)  # for --policy random the weights are 0, so this is uniform over allowed actions
 
-    step = partial(rollout_step, is_last=False, choose=choose)
+    step = partial(rollout_step, choose=choose)
     score = extras.score_episodes(args, agent, params, step, rng_key(np.uint32(args.seed), "evaluation"))
     return {"env_id": trained.env_id, "policy": args.policy, **score}
 

@@ -53,22 +53,29 @@ gpu_device_info {
 """
 
 
-def _one_iteration(agent: ppo.Agent, mesh: Mesh) -> None:
-    """The compiled calls of `train_iteration`, on shapes alone."""
+def compile_iteration(agent: ppo.Agent, mesh: Mesh) -> list[Any]:
+    """The programs of one iteration, but for the log and the statistics. Each is given shapes, and returns shapes."""
     args = agent.args
-    shapes = jax.eval_shape(partial(ppo.init_runner_state, agent), np.uint32(0))
+    shapes = jax.eval_shape(partial(ppo.init_state, agent), np.uint32(0))
 
     def placed(part: Any, spec: Any) -> Any:
         return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=NamedSharding(mesh, spec)), part)
 
-    train_state, env_state, memory = map(placed, shapes, (ppo.REPLICATED, ppo.SHARDED, ppo.SHARDED))
-    _, rollout = ppo.collect_rollout(agent, train_state.params, env_state, memory, tick=lambda _: None)
-    batch, _, _ = ppo.make_batch(agent, train_state.params, memory, rollout)
-    ppo.update_chunk(agent, train_state, batch, np.zeros((1, args.minibatch_envs), np.int32), 0.0, 0.0)
+    params, optimizer, episodes, memory = map(placed, shapes, jax_tools.specs_of(ppo.TrainState).values())
+    programs: list[Any] = []
+    without_running = mock.patch.object(jax_tools, "run_program", lambda program, _: program.out_info)
+    with without_running, jax_tools.inspecting_programs(programs.append):
+        _, steps, last_value = ppo.rollout(agent, params, episodes, memory)
+        batch = ppo.Batch(memory, steps, *ppo.advantages_and_targets(agent, params, steps, last_value))
+        minibatches = np.zeros((1, args.minibatch_envs), np.int32)
+        jax_tools.learn((ppo.gradient_step, agent), [batch, 0.0, 0.0], (params, optimizer), minibatches)
+        ppo.next_memory(agent, memory, steps)
+    return programs
 
 
-def _row(name: str, program: Any) -> str:
+def _row(program: Any) -> str:
     lines = program.as_text().splitlines()
+    name = lines[0].removeprefix("HloModule jit_").partition(",")[0]
 
     def operations(kinds: str) -> list[str]:
         return [line for line in lines if re.search(rf" ({kinds})\(", line)]
@@ -87,11 +94,10 @@ def main() -> None:
     )
     mesh = Mesh(topology.devices, (jax_tools.AXIS,))
     with mock.patch.object(jax, "default_backend", lambda: "gpu"):
-        agent = ppo.Agent(args, ppo.build_env(args))
-        programs = jax_tools.compiled_programs(partial(_one_iteration, agent, mesh), jax.ShapeDtypeStruct)
+        programs = compile_iteration(ppo.Agent(args, ppo.make_env(args)), mesh)
     print("| program | GiB | kernels | loops of unknown length | branches |\n|---|---|---|---|---|")
-    for program, name in programs.items():
-        print(_row(name, program))
+    for program in programs:
+        print(_row(program))
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
-"""The figures in docs/own_environment.md. Each prints one JSON object.
+"""PPO's figures on Gymnasium tasks, in benchmarks/README.md. Each prints one JSON object.
 
-python benchmarks/own_environment.py learn --task lunar-lander --folder runs/own
-python benchmarks/own_environment.py curves --folder runs/own --out curves.png
+python benchmarks/own_environment.py learn --task lunar-lander --folder runs/gym
+python benchmarks/own_environment.py curves --folder runs/gym --out curves.png
 python benchmarks/own_environment.py speed --env-id CartPole-v1
 
 They need: pip install "gymnasium[mujoco]" minigrid popgym sb3-contrib

@@ -1,4 +1,4 @@
-"""The figures in docs/ppo_trxl.md. Each prints one JSON object; run them on an idle machine.
+"""PPO's figures in docs/ppo_trxl.md and benchmarks/README.md. Each prints one JSON object; use an idle machine.
 
 python benchmarks/ppo_trxl.py speed --num-envs 64 --updates 4
 python benchmarks/ppo_trxl.py profile --preset cpu
@@ -33,16 +33,6 @@ def _train(*flags: object) -> list[dict[str, float]]:
         return [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
 
 
-def _launch_to_first_step(folder: str, *flags: object, **options: Any) -> tuple[subprocess.Popen[bytes], float]:
-    began = time.monotonic()
-    process = subprocess.Popen([*_SCRIPT, "--run-dir", folder, *map(str, flags)], **options)
-    while not Path(folder, "metrics.jsonl").exists():  # it is opened when all is compiled, just before the first step
-        if process.poll() is not None:
-            sys.exit("the run failed")
-        time.sleep(0.05)
-    return process, time.monotonic() - began
-
-
 def speed(num_envs: int | None = 64, updates: int = 4, preset: str = "paper") -> dict[str, Any]:
     """Steps per second, and peak memory from the launch to the last checkpoint. None is the preset's number."""
     sys.path.insert(0, str(Path(__file__).parents[1]))
@@ -67,57 +57,68 @@ def profile(preset: str = "paper", num_envs: int | None = None, updates: int = 2
 
     import ppo_trxl_jax as ppo
     from common import machine
-    from common.jax_tools import REPLICATED, SHARDED, make_mesh, put_on_mesh
+    from common.jax_tools import make_mesh, put_on_mesh
 
     machine.reuse_freed_memory()
     changes: dict[str, Any] = {"num_envs": num_envs} if num_envs else {}
     args = ppo.Args(preset=preset, **changes)  # type: ignore[arg-type]
-    mesh = make_mesh(args)
-    agent = ppo.Agent(args, ppo.build_env(args))
-    agent.env.finish_compiling()
-    state = jax.jit(lambda: ppo.init_runner_state(agent, 0))()
-    train_state, env_state, memory = put_on_mesh(state, mesh, [REPLICATED, SHARDED, SHARDED])
+    mesh = make_mesh(args, args.minibatch_envs)
+    agent = ppo.Agent(args, ppo.make_env(args))
+    params, optimizer, episodes, memory = put_on_mesh(jax.jit(lambda: ppo.init_state(agent, 0))(), mesh)
     playing = learning = 0.0
     for update in range(1 + updates):  # the first compiles, and is not timed
         began = time.perf_counter()
-        env_state, rollout = ppo.collect_rollout(agent, train_state.params, env_state, memory, lambda _: None)
-        batch, memory, _ = ppo.make_batch(agent, train_state.params, memory, rollout)
+        episodes, steps, last_value = ppo.rollout(agent, params, episodes, memory)
+        batch = ppo.Batch(memory, steps, *ppo.advantages_and_targets(agent, params, steps, last_value))
+        memory = ppo.next_memory(agent, memory, steps)
         played = time.perf_counter()
-        ppo.ppo_update(agent, train_state, batch, update, lambda _: None)
+        ppo.ppo_update(agent, (params, optimizer), batch, update)
         if update:
             playing += played - began
             learning += time.perf_counter() - played
-    gradient = jax.jit(jax.grad(lambda params, rows: ppo.ppo_loss(params, agent, rows, jax.numpy.zeros(()))[0]))
-    costs: Any = gradient.lower(*jax.device_get((train_state.params, batch))).cost_analysis()
+    gradient = jax.jit(jax.grad(lambda params, rows: ppo.ppo_loss(agent, params, rows, 0.0)[0]))
+    costs: Any = gradient.lower(*jax.device_get((params, batch))).cost_analysis()
     return {
-        "steps_per_second": updates * args.steps_per_update / (playing + learning),
+        "steps_per_second": updates * args.steps_per_iteration / (playing + learning),
         "learning_share": learning / (playing + learning),
         "learning_gflops": updates * args.update_epochs * costs["flops"] / learning / 1e9,
     }
 
 
 def start(num_envs: int | None = None, preset: str = "paper") -> dict[str, Any]:
-    """Seconds from the launch to the first step, with empty compilation caches and then with full ones."""
+    """Seconds from the launch to the end of the first update, less its work: with empty caches, then with full ones."""
     seconds = {}
     flags = ["--preset", preset, *(["--num-envs", num_envs] if num_envs else [])]
     with tempfile.TemporaryDirectory() as cache:
         environment = os.environ | {"JAX_COMPILATION_CACHE_DIR": f"{cache}/jax", "NUMBA_CACHE_DIR": f"{cache}/numba"}
         for name in ("first", "second"):
             with tempfile.TemporaryDirectory() as folder:
-                process, seconds[name] = _launch_to_first_step(folder, *flags, env=environment)
+                process, seconds[name] = _launch_and_finish_an_update(folder, *flags, env=environment)
                 process.kill()
                 process.wait()
     return seconds
 
 
 def interrupt(num_envs: int = 1024, after_seconds: float = 5) -> dict[str, Any]:
-    """Seconds to the first step, and from Ctrl-C in mid-update to the exit, checkpoint included."""
+    """Seconds from Ctrl-C in the second iteration to the exit, checkpoint included."""
     with tempfile.TemporaryDirectory() as folder:
-        process, first_step = _launch_to_first_step(folder, "--num-envs", num_envs)
+        process, _ = _launch_and_finish_an_update(folder, "--num-envs", num_envs, "--checkpoint-every", 100)
         time.sleep(after_seconds)
         pressed = time.monotonic()
         process.send_signal(signal.SIGINT)
-        return {"first_step": first_step, "status": process.wait(), "seconds_to_exit": time.monotonic() - pressed}
+        return {"status": process.wait(), "seconds_to_exit": time.monotonic() - pressed}
+
+
+def _launch_and_finish_an_update(folder: str, *flags: object, **options: Any) -> tuple[subprocess.Popen[bytes], float]:
+    """Also returns the seconds of start-up, most of which are compilation within that update."""
+    began = time.monotonic()
+    process = subprocess.Popen([*_SCRIPT, "--run-dir", folder, *map(str, flags)], **options)
+    log = Path(folder, "metrics.jsonl")
+    while not (log.exists() and "\n" in log.read_text()):
+        if process.poll() is not None:
+            sys.exit("the run failed")
+        time.sleep(0.05)
+    return process, time.monotonic() - began - json.loads(log.read_text().partition("\n")[0])["seconds"]
 
 
 def memory_chain(seeds: tuple[int, ...] = (0, 1, 2)) -> dict[str, Any]:

@@ -21,7 +21,7 @@ from common.checkpoint import Tensors, require_shapes
 from common.errors import require
 from common.flags import Count, Device, LaunchFlags, Range, RunArgs, Size, require_multiple
 from common.machine import check_device
-from common.run import compiling
+from common.run import advance, compiling
 
 AXIS = "envs"  # the mesh's one axis
 REPLICATED = PartitionSpec()  # every device has all of it
@@ -36,6 +36,8 @@ Sharded = Annotated[_Tree, "sharded"]  # marks a field of a state for `put_on_me
 _PATIENCE = "--xla_cpu_collective_call_terminate_timeout_seconds=1000000"
 # That pass would move work out of loops that mostly run no turn, such as the resets', and so do it on every step.
 _COMPILER_OPTIONS: dict[str, Any] = {"xla_disable_hlo_passes": "while-loop-invariant-code-motion"}
+_ACTING_STEPS = 8192  # of all environments in one call, on a CPU
+_LEARNING_STEPS = 2048  # small minibatches share a call, whose dispatch costs milliseconds
 
 _on_compile: ContextVar[Callable[[Any], None]] = ContextVar("on_compile", default=lambda program: None)
 
@@ -145,9 +147,10 @@ def data_parallel(
 ) -> Callable[[_Function], _Function]:
     """Compile a function that each device runs on its share of the data: `jax.jit` of `jax.shard_map`.
 
-    The first argument is static, and must decide the shapes of the others. Those stay as they lie on the mesh, which
-    one of them must; NumPy arrays and numbers are replicated. Number `donate` among them is overwritten. `outputs` says
-    whether the results are REPLICATED or SHARDED. The first call compiles, and then calls `when_compiled(static)`.
+    The first argument is static, and must decide the shapes of the others. Those stay as they lie on the mesh; NumPy
+    arrays and numbers are replicated, and if there is nothing else, one device does the work. Number `donate` among
+    them is overwritten. `outputs` says whether the results are REPLICATED or SHARDED. The first call compiles, which a
+    run counts as start-up, and then calls `when_compiled(static)`.
     """
 
     def decorate(function: Any) -> Any:
@@ -157,7 +160,8 @@ def data_parallel(
 
         @functools.wraps(function)
         def call(static: Any, *arguments: Any) -> Any:
-            mesh = next(leaf.sharding.mesh for leaf in jax.tree.leaves(arguments) if _is_on_mesh(leaf))
+            meshes = (leaf.sharding.mesh for leaf in jax.tree.leaves(arguments) if _is_on_mesh(leaf))
+            mesh = next(meshes, None) or Mesh(jax.local_devices()[:1], (AXIS,))
             slot = slot_for(static, mesh)
             if not slot:
                 with compiling():
@@ -219,12 +223,6 @@ def _make_room(num_bytes: int) -> None:
         machine.release_freed_memory()
 
 
-@jax.jit
-def copy(tree: _Tree) -> _Tree:
-    """All arrays in one call."""
-    return jax.tree.map(jnp.copy, tree)
-
-
 def local_rows(rows: jax.Array, rows_per_device: int) -> jax.Array:
     """From rows of a sharded array, in order and equally many from each device, to this device's rows of its share."""
     return rows.reshape(jax.lax.axis_size(AXIS), -1)[jax.lax.axis_index(AXIS)] % rows_per_device
@@ -236,18 +234,93 @@ def mean_and_variance(x: jax.Array) -> tuple[jax.Array, jax.Array]:
     return mean, jax.lax.pmean(jnp.square(x - mean).mean(), AXIS)
 
 
-def accumulate_gradients(
-    gradient_of: Callable[[jax.Array], tuple[_Tree, Any]], micro_batches: jax.Array, like: _Tree
-) -> tuple[_Tree, Any]:
-    """The mean gradient over the rows of `micro_batches`, one at a time, and the second results of all of them."""
-    if len(micro_batches) == 1:
-        return gradient_of(micro_batches[0])
+def mean_gradient(loss: Callable[..., Any], params: _Tree, batch: Any, rows: Any, at_once: int) -> tuple[_Tree, Any]:
+    """The gradient and the metrics of `loss(params, batch[rows])`, over all devices, from `at_once` rows at a time.
+
+    Each metric is a mean, but `ratio_error` is the largest.
+    """
+    micro_batches = rows.reshape(-1, largest_divisor(len(rows), at_once))
+
+    def gradient_of(micro_batch: jax.Array) -> tuple[_Tree, Any]:
+        return jax.grad(loss, has_aux=True)(params, jax.tree.map(lambda x: x[micro_batch], batch))
 
     def add(total: _Tree, micro_batch: jax.Array) -> tuple[_Tree, Any]:
-        gradient, extra = gradient_of(micro_batch)
-        return jax.tree.map(lambda so_far, part: so_far + part / len(micro_batches), total, gradient), extra
+        gradient, metrics = gradient_of(micro_batch)
+        return jax.tree.map(lambda so_far, part: so_far + part / len(micro_batches), total, gradient), metrics
 
-    return jax.lax.scan(add, jax.tree.map(jnp.zeros_like, like), micro_batches)
+    if len(micro_batches) == 1:
+        gradient, metrics = gradient_of(micro_batches[0])
+    else:
+        gradient, metrics = jax.lax.scan(add, jax.tree.map(jnp.zeros_like, params), micro_batches)
+    gradient, means = jax.lax.pmean((gradient, jax.tree.map(jnp.mean, metrics)), AXIS)
+    if "ratio_error" in metrics:
+        means["ratio_error"] = jax.lax.pmax(metrics["ratio_error"].max(), AXIS)
+    return gradient, means
+
+
+# ---------------------------------------------------------------------------------------------------------- scans
+# Each is cut into several calls, between which the bar moves and Ctrl-C takes effect. A call back into Python could do
+# that from within one program, but JAX does not cache such programs. The `step` is `partial(function, agent, *arrays)`,
+# where the agent is static, and has the script's `args` and its `env`.
+
+
+def scan_steps(step: functools.partial, carry: Any, count: int) -> tuple[Any, Any]:
+    """Repeat `carry, result = step(carry)`, and stack the results as [environments, count, ...].
+
+    The carry and the results are SHARDED. The carry is overwritten.
+    """
+    agent, *arrays = _arguments_of(step)
+    is_cpu = jax.default_backend() == "cpu"
+    length = largest_divisor(count, limit=_ACTING_STEPS // agent.args.num_envs) if is_cpu else count
+    parts = []
+    for _ in range(count // length):
+        carry, part = act((step.func, agent, length), arrays, carry)
+        parts.append(agent.env.wait(part))  # which raises any error of a Gymnasium environment
+        advance(length / count / (1 + agent.args.update_epochs))  # on the bar, the rollout counts as one epoch
+    return carry, _join(agent, parts) if len(parts) > 1 else parts[0]
+
+
+def scan_minibatches(step: functools.partial, carry: Any, minibatches: Any) -> tuple[Any, dict[str, np.ndarray]]:
+    """`jax.lax.scan` over the minibatches of an epoch. The carry and the resulting metrics are REPLICATED."""
+    agent, *arrays = _arguments_of(step)
+    count, num_envs = minibatches.shape
+    length = largest_divisor(count, limit=_LEARNING_STEPS // (num_envs * agent.args.num_steps))
+    carry = _copy(agent, carry)  # `learn` overwrites it, and Ctrl-C saves the caller's
+    parts = []
+    for chunk in np.asarray(minibatches).reshape(-1, length, num_envs):
+        carry, metrics = learn((step.func, agent), arrays, carry, chunk)
+        parts.append(metrics)
+        advance(length / count / (1 + agent.args.update_epochs))
+    return carry, {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+
+def _arguments_of(step: functools.partial) -> tuple[Any, ...]:
+    if step.keywords:
+        raise TypeError(f"give {', '.join(step.keywords)} to partial({step.func.__name__}, ...) by position")
+    return step.args
+
+
+@data_parallel(outputs=SHARDED, donate=1, when_compiled=lambda static: static[1].env.finish_compiling())
+def act(static: tuple[Any, Any, int], arrays: list[Any], carry: Any) -> tuple[Any, Any]:
+    function, agent, length = static
+    carry, results = jax.lax.scan(lambda carry, _: function(agent, *arrays, carry), carry, length=length)
+    return carry, jax.tree.map(lambda x: x.swapaxes(0, 1), results)
+
+
+@data_parallel(outputs=REPLICATED, donate=1)
+def learn(static: tuple[Any, Any], arrays: list[Any], carry: Any, xs: Any) -> tuple[Any, Any]:
+    function, agent = static
+    return jax.lax.scan(functools.partial(function, agent, *arrays), carry, xs)
+
+
+@data_parallel(outputs=SHARDED)
+def _join(agent: Any, parts: list[Any]) -> Any:
+    return jax.tree.map(lambda *arrays: jnp.concatenate(arrays, axis=1), *parts)
+
+
+@data_parallel(outputs=REPLICATED)
+def _copy(agent: Any, tree: _Tree) -> _Tree:
+    return jax.tree.map(jnp.copy, tree)
 
 
 # ---------------------------------------------------------------------------------------- calls back into Python

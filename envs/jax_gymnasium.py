@@ -216,7 +216,7 @@ def gymnasium_env(name: EnvName, facts: EnvFacts, num_workers: int | None) -> Gy
         say(f"{name.env_id} uses a global random generator, so a run may not be repeatable: use self.np_random.")
     for entry in facts.observations.left_out:
         say(f"{entry} is text, and is left out.")
-    kind = action_kind(facts.actions)
+    kind = action_kind(facts.actions) | {"has_pictures": bool(facts.observations.picture_shapes)}
     functions = only_in_batches("a Gymnasium environment")
     return GymnasiumEnv(**functions, name=name, facts=facts, num_workers=num_workers, **kind)
 

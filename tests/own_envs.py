@@ -186,3 +186,4 @@ def needs_a_package():
 
 
 gymnasium.register("Walk-v0", Walk, max_episode_steps=30)
+gymnasium.register("Recall-v0", Recall, max_episode_steps=9)

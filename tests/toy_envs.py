@@ -13,7 +13,7 @@ from envs.memory_chain import memory_chain
 
 
 def noise():
-    """Random observations, 11 flags and then the time. Episodes die at random, or meet a time limit at 13 steps."""
+    """Random observations, 11 bits and then the time. Episodes die at random, or meet a time limit at 13 steps."""
 
     def observe(key, time):
         return jnp.append(jax.random.bernoulli(key, 0.3, (11,)), time / 10)
@@ -114,4 +114,4 @@ def pointing():
     def step(key, answer, action):
         return Step(jnp.zeros(79), answer, reward=action == answer, terminated=True, truncated=False)
 
-    return JaxEnv(reset, step, num_actions=3, num_bits=75, num_tiles=25)
+    return JaxEnv(reset, step, num_actions=3, num_flags=75, num_tiles=25)  # the other name of num_bits

@@ -3,12 +3,11 @@
 from extras.ppo_trxl.actions import PreviousActionAndReward, multi_categorical
 from extras.ppo_trxl.bits_kernel import bits_dot
 from extras.ppo_trxl.dynamics import dynamics_loss
-from extras.ppo_trxl.encoders import ConvEncoder, map_encoder
+from extras.ppo_trxl.encoders import wrap_encoder
 from extras.ppo_trxl.evaluation import load_params, open_checkpoint, score_episodes
 from extras.ppo_trxl.flags import Args, EvalArgs, make_env
 from extras.ppo_trxl.memories import GRU, SkipConnection
 from extras.ppo_trxl.metrics import rollout_metrics, update_metrics
-from extras.ppo_trxl.normalization import Normalized, normalized_reward
+from extras.ppo_trxl.normalization import normalized_reward
 from extras.ppo_trxl.params import add_params, update_statistics
 from extras.ppo_trxl.run import JaxRun
-from extras.ppo_trxl.scans import scan_minibatches, scan_steps

@@ -18,6 +18,7 @@ from envs.jax_env import JaxEnv
 from envs.packed import Observation
 from extras.ppo_trxl.bits_kernel import bits_dot
 from extras.ppo_trxl.layers import dense
+from extras.ppo_trxl.normalization import Normalized
 from extras.ppo_trxl.tile_kernel import embed_tiles
 
 
@@ -95,11 +96,36 @@ class MapEncoder(nn.Module):
         return x + bits_dot(observation.bits, kernel, scale)
 
 
-def map_encoder(args: Any, env: JaxEnv) -> MapEncoder | None:
-    """None unless the environment has a map, and the flags ask for more than a linear layer on it."""
-    embeds_tiles = args.tile_width and env.num_tiles
-    is_scaled = args.scale_inputs and _craftax_game(env.num_bits)
-    return MapEncoder(args, env) if embeds_tiles or is_scaled else None
+class WithPictures(nn.Module):
+    """Adds a `ConvEncoder` for each picture to an encoder of the observation's numbers."""
+
+    inner: nn.Module
+    args: Any
+
+    def setup(self) -> None:
+        nn.share_scope(self, self.inner)  # so that its weights have the same names as without this wrapper
+
+    @nn.compact
+    def __call__(self, observation: Observation) -> jax.Array:  # -> [..., F]
+        if observation.values.shape[-1]:
+            x = self.inner(observation)
+        else:  # a linear layer without inputs
+            self.param("kernel", nn.initializers.zeros, (0, self.args.encoder_width))
+            x = self.param("bias", nn.initializers.zeros, (self.args.encoder_width,))
+        for picture in observation.pictures:
+            x += ConvEncoder(self.args)(picture)
+        return x
+
+
+def wrap_encoder(encoder: nn.Module, args: Any, env: JaxEnv) -> nn.Module:
+    """The script's linear `encoder`, with what the environment and the flags of our additions ask for."""
+    if args.frame_width:
+        encoder = encoder.clone(width=args.frame_width)
+    if (args.tile_width and env.num_tiles) or (args.scale_inputs and _craftax_game(env.num_bits)):
+        encoder = MapEncoder(args, env)
+    if env.has_pictures:
+        encoder = WithPictures(encoder, args)
+    return Normalized(encoder) if args.normalize_observations else encoder
 
 
 def _craftax_game(num_bits: int) -> Any:

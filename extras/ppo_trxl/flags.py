@@ -1,7 +1,7 @@
 """The flags of the environments and of our additions, and the longer checks of the script's."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import tyro
 
@@ -73,8 +73,6 @@ class _WorkerArgs(LaunchFlags):
 
 @dataclass(frozen=True, kw_only=True)
 class _NetworkArgs(NetworkFlags):
-    seq_model: Literal["transformer", "rnn"] = "transformer"
-    """sequence model: the gated Transformer-XL, or a GRU as a baseline"""
     tile_width: Whole = 0
     """embedding size of each tile of a map, such as Craftax's; 0 reads the map's 0/1 features with one linear layer"""
     frame_width: Whole = 0
@@ -110,9 +108,9 @@ class Args(_NetworkArgs, _EnvArgs, _WorkerArgs, jax_tools.DeviceArgs):
         require(self.num_steps > 1 or not self.dynamics_coef, "--dynamics-coef needs --num-steps of 2 or more")
         require(self.width % 2 == 0, f"--width {self.width} must be even, for the sines and cosines of positions")
         require(
-            self.num_updates >= 1,
-            f"--total-timesteps {self.total_timesteps} is less than one update: raise it to {self.steps_per_update}, "
-            "or lower --num-envs or --num-steps",
+            self.num_iterations >= 1,
+            f"--total-timesteps {self.total_timesteps} is less than one update: "
+            f"raise it to {self.steps_per_iteration}, or lower --num-envs or --num-steps",
         )
         require(
             self.minibatch_envs % (self.num_devices or self.num_processes) == 0,

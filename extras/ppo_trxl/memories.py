@@ -61,8 +61,8 @@ class SkipConnection(nn.Module):
     narrow memory, whose input is a projection of it. The design is that of Dedieu et al. 2025 (arXiv:2502.01591).
     """
 
-    args: Any
     inner: Any
+    args: Any
 
     def setup(self) -> None:
         nn.share_scope(self, self.inner)  # so that its weights have the same names as without this wrapper

@@ -71,14 +71,14 @@ class Standardize(nn.Module):
 class Normalized(nn.Module):
     """For --normalize-observations: an encoder that reads standardised observations."""
 
-    inner: nn.Module
+    encoder: nn.Module
 
     def setup(self) -> None:
-        nn.share_scope(self, self.inner)  # so that its weights have the same names as without this wrapper
+        nn.share_scope(self, self.encoder)  # so that its weights have the same names as without this wrapper
         self.statistics = Standardize()
 
     def __call__(self, observation: Observation) -> jax.Array:
-        return self.inner(self.statistics(observation))
+        return self.encoder(self.statistics(observation))
 
 
 def return_moments(moments: Moments, steps: Any, gamma: float) -> Moments:

@@ -33,8 +33,8 @@ class JaxRun(Run):
         self._resources = ExitStack()
         super().__init__(
             args,
-            args.num_updates,
-            args.steps_per_update,
+            args.num_iterations,
+            args.steps_per_iteration,
             jax_tools.to_tensors,
             policy_prefix=PARAMS_PREFIX,
             leader=args.process_id == 0,
@@ -57,7 +57,7 @@ class JaxRun(Run):
         args = self._agent.args
         backend = jax.default_backend()
         devices = f"{self._mesh.size} {backend} device(s)"
-        self.say(f"{args.env_id}: {args.num_updates:,} updates of {args.steps_per_update:,} steps on {devices}.")
+        self.say(f"{args.env_id}: {args.num_iterations:,} updates of {args.steps_per_iteration:,} steps on {devices}.")
         if backend == "cpu" and args.total_timesteps >= 10**8:
             self.say("This budget wants a GPU; --preset cpu is made for a CPU.")
         self.say("The first update compiles (a minute or two for Craftax the first time)...")

@@ -55,6 +55,7 @@ def stand_in_env(spaces: Spaces) -> JaxEnv:
         step=step,
         num_bits=spaces.num_bits,
         num_tiles=spaces.num_tiles,
+        has_pictures=bool(pictures),
         **action_kind(spaces.actions),
     )
 

@@ -15,7 +15,7 @@ from envs.packed import pack, unpack
 
 
 def test_training_on_craftax(tmp_path):
-    settings = dict(env_id="Craftax-Symbolic-v1", total_timesteps=4096, scale_inputs=True, checkpoint_every=100)
+    settings = dict(env_id="Craftax-Symbolic-v1", total_timesteps=4096, checkpoint_every=100)
     summary = ppo.train(ppo.Args(preset="smoke", run_dir=tmp_path, **settings))
     ended = [row for row in rows(tmp_path) if row["charts/episodes"]]
     assert ended and summary["score"] > -0.9  # an episode without any achievement returns -0.9
@@ -23,10 +23,10 @@ def test_training_on_craftax(tmp_path):
         assert sum(tag.startswith("achievements/") for tag in row) == 67
         assert row["charts/percent_of_max"] == pytest.approx(row["charts/episodic_return"] / 2.26, abs=1e-5)
     assert max(row["losses/ratio_error"] for row in rows(tmp_path)) < 1e-5
-    assert len({world.tobytes() for world in latest(tmp_path)["actors/episodes/state/map"]}) == 8
+    assert len({world.tobytes() for world in latest(tmp_path)["episodes/state/map"]}) == 8
 
     ppo.train(ppo.Args(preset="smoke", run_dir=tmp_path / "port", prefer_numba=True, **settings))
-    assert "actors/episodes/state" in latest(tmp_path / "port")
+    assert "episodes/state" in latest(tmp_path / "port")
     for row, ported in zip(rows(tmp_path), rows(tmp_path / "port"), strict=True):
         assert ported | {"seconds": 0, "charts/SPS": 0} == pytest.approx(
             row | {"seconds": 0, "charts/SPS": 0}, abs=1e-3
@@ -47,7 +47,7 @@ def test_classic_packs_whole_trajectories_and_tells_a_time_limit_from_a_death():
     for time, action in enumerate(np.random.default_rng(0).integers(env.num_actions, size=60)):
         before, outcome = state, step(jax.random.PRNGKey(time), state, action)
         state = outcome.state
-        assert_array_equal(unpack(pack(outcome.observation, env.num_flags), env.num_flags), outcome.observation)
+        assert_array_equal(unpack(pack(outcome.observation, env.num_bits), env.num_bits), outcome.observation)
         assert (outcome.terminated, outcome.truncated) == (False, time == 59)
     dead = step(jax.random.PRNGKey(0), before.replace(player_health=before.player_health - 100), action)
     assert (dead.terminated, dead.truncated, len(dead.stats)) == (True, False, 22)

@@ -83,7 +83,7 @@ def test_an_accelerator_plays_the_port_as_a_cpu_does_and_neither_changes_its_inp
     jax.tree.map(assert_array_equal, play(env, steps=6), on_cpu)
     assert [episodes.state.view(WORLD)["time"].max() for episodes in on_cpu] == [0, 1, 2, 3, 4, 1, 2]
     observation = on_cpu[-1].observation
-    assert_array_equal(observation.action_mask[2], valid_actions(unpack(observation, env.num_flags)[2]))
+    assert_array_equal(observation.action_mask[2], valid_actions(unpack(observation, env.num_bits)[2]))
 
 
 def test_a_masked_action_does_nothing_and_most_others_do_something():
@@ -131,6 +131,6 @@ def test_real_observations_survive_packing():
     observations = np.array([jax.jit(render_craftax_symbolic)(each) for each in (crowded, *floors)])
     tiles = observations[:, :8217].reshape(-1, 83)
     assert (tiles[:, 42:82].sum(1) == 2).any() and (tiles.sum(1) == 0).any()  # two creatures on a tile; a dark tile
-    packed = jax.vmap(partial(pack, num_flags=env.num_flags))(observations)
+    packed = jax.vmap(partial(pack, num_bits=env.num_bits))(observations)
     assert sum(part[0].nbytes for part in packed) == 1232
-    assert_array_equal(unpack(packed, env.num_flags), observations)
+    assert_array_equal(unpack(packed, env.num_bits), observations)

@@ -13,7 +13,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from common.errors import UserError
 from envs.jax_catalog import make_env
 from envs.jax_env import JaxEnv, Report, Step, reset_ended, step_envs, unstarted
-from envs.packed import flags_dot, pack, unpack
+from envs.packed import pack, unpack
+from extras.ppo_trxl import bits_dot
 
 KEY = jax.random.PRNGKey(0)
 
@@ -35,14 +36,14 @@ def test_memory_chain_follows_its_definition(answer):
 
 
 @given(st.lists(st.booleans(), max_size=20), st.lists(st.floats(width=32, allow_subnormal=False), max_size=3))
-def test_unpacking_undoes_packing(flags, values):
-    observation = np.array(flags + values, np.float32)
-    assert_array_equal(unpack(pack(observation, len(flags)), len(flags)), observation)
+def test_unpacking_undoes_packing(binary, values):
+    observation = np.array(binary + values, np.float32)
+    assert_array_equal(unpack(pack(observation, len(binary)), len(binary)), observation)
 
 
 @jax.jit
 def product_and_gradient(bits, scale, matrix, cotangent):
-    product, backward = jax.vjp(partial(flags_dot, bits, scale), matrix)
+    product, backward = jax.vjp(partial(bits_dot, bits, scale=scale), matrix)
     return product, backward(cotangent)[0]
 
 
@@ -50,23 +51,23 @@ def product_and_gradient(bits, scale, matrix, cotangent):
 @settings(max_examples=15)
 @given(st.sampled_from([0, 1, 255, 256, 257, 512, 603]), st.integers(0, 1000))
 def test_the_sparse_product_and_its_gradient_equal_the_dense_ones(others, used, seed):
-    rng, flags = np.random.default_rng(seed), np.zeros((6, 603 + others))
+    rng, binary = np.random.default_rng(seed), np.zeros((6, 603 + others))
     columns = rng.permutation(603)[:used]
-    flags[:, columns] = rng.random((6, used)) < 0.3
-    flags[rng.integers(6, size=used), columns] = 1
+    binary[:, columns] = rng.random((6, used)) < 0.3
+    binary[rng.integers(6, size=used), columns] = 1
     matrix, cotangent = rng.normal(size=(603 + others, 4)), rng.normal(size=(6, 4))
     scale = rng.random(603 + others)
-    product, gradient = product_and_gradient(np.packbits(flags[:, :603] > 0, axis=1), scale, matrix, cotangent)
-    assert_allclose(product, (flags * scale) @ matrix, atol=1e-4)
-    assert_allclose(gradient, (flags * scale).T @ cotangent, atol=1e-5)
+    product, gradient = product_and_gradient(np.packbits(binary[:, :603] > 0, axis=1), scale, matrix, cotangent)
+    assert_allclose(product, (binary * scale) @ matrix, atol=1e-4)
+    assert_allclose(gradient, (binary * scale).T @ cotangent, atol=1e-5)
 
 
 def test_the_product_for_accelerators_equals_the_one_for_cpus(monkeypatch):
     rng = np.random.default_rng(0)
     bits, matrix = np.packbits(rng.random((2, 3, 13)) < 0.5, axis=-1), jnp.asarray(rng.normal(size=(20, 4)))
-    expected = flags_dot(bits, jnp.arange(20.0) / 20, matrix)
+    expected = bits_dot(bits, matrix, jnp.arange(20.0) / 20)
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    assert_allclose(flags_dot(bits, jnp.arange(20.0) / 20, matrix), expected, atol=1e-5)
+    assert_allclose(bits_dot(bits, matrix, jnp.arange(20.0) / 20), expected, atol=1e-5)
 
 
 def test_no_world_is_used_twice_and_neither_the_reset_batch_nor_the_device_changes_one(monkeypatch):

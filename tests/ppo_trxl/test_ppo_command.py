@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import signal
 import socket
 
 import numpy as np
@@ -18,14 +19,31 @@ RUN = ("--preset", "smoke", "--total-timesteps", "1.92e4", "--checkpoint-every",
 @pytest.fixture(scope="module")
 def unbroken(tmp_path_factory):
     run_dir = tmp_path_factory.mktemp("runs") / "run é 1"
-    succeed(PPO, *RUN, "--run-dir", run_dir)
+    assert call(PPO, *RUN, "--run-dir", run_dir) == 0
     return run_dir
+
+
+def test_the_scripts_python_runs_once_an_iteration_and_a_signal_stops_within_one(monkeypatch, tmp_path):
+    ages = []
+    update = ppo.ppo_update
+
+    def noting(agent, learner, batch, iteration):
+        ages.append(int(batch.steps.age[0, -1]))
+        if iteration == 2:
+            signal.raise_signal(signal.SIGINT)
+        return update(agent, learner, batch, iteration)
+
+    monkeypatch.setattr(ppo, "ppo_update", noting)
+    with pytest.raises(SystemExit, match="130"):
+        ppo.train(ppo.Args(preset="smoke", checkpoint_every=100, run_dir=tmp_path))
+    assert ages == [15 % 6, 31 % 6, 47 % 6]
+    assert len(rows(tmp_path)) == 2 and latest(tmp_path)["optimizer/1/count"] == 2 * 4
 
 
 def test_the_run_folder(unbroken):
     summary = json.loads((unbroken / "summary.json").read_text())
     assert summary.keys() == {"steps", "seconds", "compile_seconds", "steps_per_second", "score"}
-    assert summary["steps"] == 19200 and summary["score"] > 0.9
+    assert summary["compile_seconds"] > 0 and summary["steps"] == 19200 and summary["score"] > 0.9
     assert [row["step"] for row in rows(unbroken)] == list(range(128, 19201, 128))
     losses = "policy_loss value_loss entropy approx_kl clipfrac explained_variance ratio_error grad_norm"
     assert {"charts/percent_of_max", "charts/SPS", *(f"losses/{name}" for name in losses.split())} < {
@@ -37,7 +55,7 @@ def test_the_run_folder(unbroken):
 def test_two_processes_take_the_gradients_of_one_device(tmp_path):
     """With a learning rate of 0 all see the same batches, and Adam's first moment is a weighted sum of gradients."""
     flags = ("--preset", "smoke", "--learning-rate", 0, "--max-grad-norm", 1e9, "--resume")
-    succeed(PPO, *flags, "--num-devices", 1, "--run-dir", tmp_path / "one")
+    assert call(PPO, *flags, "--num-devices", 1, "--run-dir", tmp_path / "one") == 0
     for budget in (256, 512):  # the second launch resumes
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
@@ -47,14 +65,15 @@ def test_two_processes_take_the_gradients_of_one_device(tmp_path):
             succeed(PPO, *job, "--run-dir", tmp_path / "two", "--process-id", 0)
             assert follower.wait(120) == 0
     one, two = latest(tmp_path / "one"), latest(tmp_path / "two")
-    assert np.abs(one["learner/optimizer/1/mu/encoder/kernel"]).max() > 1e-3
+    assert np.abs(one["optimizer/1/mu/encoder/kernel"]).max() > 1e-3
     for name, tensor in one.items():
         np.testing.assert_allclose(two[name], tensor, rtol=1e-4, atol=1e-6, err_msg=name)
     assert [row["step"] for row in rows(tmp_path / "two")] == [128, 256, 384, 512]
 
 
-def test_eval_prints_one_json_object_and_draws_the_episode(unbroken, tmp_path):
-    result = json.loads(succeed(PPO, "eval", "--checkpoint", unbroken, "--episodes", 70, "--video", tmp_path / "a.gif"))
+def test_eval_prints_one_json_object_and_draws_the_episode(unbroken, tmp_path, capsys):
+    assert call(PPO, "eval", "--checkpoint", unbroken, "--episodes", 70, "--video", tmp_path / "a.gif") == 0
+    result = json.loads(capsys.readouterr().out)
     assert result["episodes"] == 70 and result["score"] > 0.9 and result["episodic_length"] == 6
     assert Image.open(tmp_path / "a.gif").n_frames > 3
 
@@ -79,7 +98,7 @@ def test_a_users_error_keeps_its_traceback(tmp_path):
 
 @pytest.fixture
 def no_compiling(monkeypatch):
-    monkeypatch.setattr(jax_tools, "compile_ahead", lambda *_: pytest.fail("it went on to compile"))
+    monkeypatch.setattr(jax_tools, "put_on_mesh", lambda *_: pytest.fail("it went on to compile"))
 
 
 @pytest.mark.parametrize(
@@ -102,6 +121,9 @@ def no_compiling(monkeypatch):
         ("--gamma nan", "--gamma"),
         ("--learning-rate inf", "--learning-rate"),
         ("--window-mem -1", "--window-mem"),
+        ("--num-layers 1000", "--num-layers"),
+        ("--gating-bias nan", "--gating-bias"),
+        ("--scale-inputs", "--scale-inputs"),
         ("--seed -1", "--seed"),
         ("--preset fast", "--preset"),
         ("--device tpu", "--device"),

@@ -20,6 +20,7 @@ from PIL import Image
 
 import ppo_trxl_jax as ppo
 from envs import jax_gymnasium
+from extras.ppo_trxl import GRU
 from extras.ppo_trxl.normalization import no_moments
 
 SMALL = "--preset gym --num-envs 8 --num-steps 16 --width 16 --update-epochs 2 --num-minibatches 2 --seq-model rnn"
@@ -76,7 +77,7 @@ def test_an_error_shows_the_users_traceback_and_saves_and_a_changed_environment_
     with pytest.raises(ConnectionResetError) as raised:
         call(PPO, *WALK, "--env-kwargs", '{"fault": "raises", "after": 150}', "--run-dir", tmp_path)
     assert raised.traceback[-1].path.name == "own_envs.py"
-    assert len(rows(tmp_path)) == 9 == latest(tmp_path)["learner/optimizer/1/count"] / 4
+    assert len(rows(tmp_path)) == 9 == latest(tmp_path)["optimizer/1/count"] / 4
 
     init = own_envs.Walk.__init__
     monkeypatch.setattr(own_envs.Walk, "__init__", lambda self, **_: init(self, fault="unseeded"))
@@ -98,14 +99,15 @@ def test_an_environment_that_calls_jax_and_that_no_worker_would_find_is_named(tm
 
 def test_the_gaussian_starts_with_the_standard_deviation_asked_for():
     args = ppo.Args(preset="gym", env_id="Pendulum-v1", initial_std=0.25)
-    params = ppo.init_runner_state(ppo.Agent(args, ppo.build_env(args)), 0).train_state.params
-    assert np.exp(params["log_std"]) == pytest.approx([0.25])
+    env = ppo.make_env(args)
+    log_std = jax.jit(lambda: ppo.init_params(ppo.Agent(args, env), 0)["log_std"])()
+    assert np.exp(log_std) == pytest.approx([0.25])
 
 
 def test_an_episode_that_never_ends_is_named(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(jax_gymnasium, "_STEPS_WITHOUT_AN_END", 40)
     assert "--time-limit" in refusal(capsys, PPO, *WALK, "--env-kwargs", '{"fault": "endless"}', "--run-dir", tmp_path)
-    assert latest(tmp_path)["actors/episodes/age"].tolist() == [32] * 8
+    assert latest(tmp_path)["episodes/age"].tolist() == [32] * 8
 
 
 @pytest.mark.parametrize(
@@ -115,9 +117,7 @@ def test_an_episode_that_never_ends_is_named(tmp_path, monkeypatch, capsys):
         ("--env-kwargs [3]", "JSON object"),
         ("--env-id MemoryChain --env-kwargs '{\"size\": 3}'", "size"),
         ("--env-id MemoryChain --num-workers 2", "--num-workers"),
-        ("--env-id own_envs:Recall --no-conv-encoder", "pictures"),
         ("--env-id own_envs:CallsJax --num-workers 0", "calls JAX"),
-        ("--seq-model rnn --window-mem 0", "--window-mem has no effect"),
     ],
 )
 def test_wrong_flags_are_named_before_anything_is_written(words, named, capsys, tmp_path):
@@ -125,22 +125,25 @@ def test_wrong_flags_are_named_before_anything_is_written(words, named, capsys, 
     assert not list(tmp_path.iterdir())
 
 
+def test_a_flag_of_attention_is_idle_beside_a_gru(capsys, monkeypatch):
+    monkeypatch.setattr(ppo, "train", lambda args: None)
+    assert call(PPO, "--seq-model", "rnn", "--window-mem", 0) == 0
+    assert "--window-mem has no effect without --seq-model transformer" in capsys.readouterr().err
+
+
 def test_an_id_of_both_libraries_stays_gymnaxs_outside_the_gym_preset():
     pytest.importorskip("gymnax")
-    kinds = [type(ppo.build_env(ppo.Args(preset=preset, env_id="CartPole-v1"))) for preset in ("smoke", "gym")]
+    kinds = [type(ppo.make_env(ppo.Args(preset=preset, env_id="CartPole-v1"))) for preset in ("smoke", "gym")]
     assert kinds == [ppo.JaxEnv, jax_gymnasium.GymnasiumEnv]
 
 
-def test_a_jax_environment_learns_from_bytes_and_an_older_run_keeps_its_flat_encoder(tmp_path, optimized):
+def test_a_jax_environment_learns_from_bytes(tmp_path, optimized):
     args = ppo.Args(
         preset="smoke", env_id="toy_envs:bright_half", seq_model="rnn", num_layers=1, learning_rate=3e-3,
         total_timesteps=4096, checkpoint_every=100, run_dir=tmp_path,
     )  # fmt: skip
     assert ppo.train(args)["score"] > 0.9
-    assert latest(tmp_path)["learner/params/encoder/ConvEncoder_0/Conv_0/kernel"].shape == (8, 8, 3, 32)
-    older = {name: value for name, value in args.to_settings().items() if name != "conv_encoder"}
-    observation = ppo.unstarted(ppo.build_env(ppo.Args.from_settings(older)), jax.random.PRNGKey(0), 1).observation
-    assert observation.values.shape == (1, 36 * 36 * 3) and not observation.pictures
+    assert latest(tmp_path)["params/encoder/ConvEncoder_0/Conv_0/kernel"].shape == (8, 8, 3, 32)
 
 
 @jax.jit
@@ -167,7 +170,10 @@ def test_running_moments_are_those_of_all_the_data_and_a_constant_stays_near_0(s
 
 def test_the_gru_equals_torchs_while_acting_and_learning():
     torch = pytest.importorskip("torch")
-    gru, rng = ppo.GRU(ppo.Args(preset="smoke", seq_model="rnn", width=4)), np.random.default_rng(0)
+    gru, rng = (
+        GRU(ppo.Args(preset="smoke", seq_model="rnn", width=4, num_steps=6, window_grad=3)),
+        np.random.default_rng(0),
+    )
     cell = torch.nn.GRUCell(4, 4).requires_grad_(False)
     params = {
         "from_input": {"kernel": cell.weight_ih.numpy().T, "bias": cell.bias_ih.numpy()},
@@ -176,14 +182,14 @@ def test_the_gru_equals_torchs_while_acting_and_learning():
     apply = partial(gru.apply, {"params": params})
     x, age = np.float32(rng.normal(size=(1, 6, 4))), np.array([[4, 5, 6, 7, 0, 1]])
     hidden = [torch.randn(1, 4)]
-    cache = apply(hidden[0].numpy()[None], method="prefill")
+    cache = apply(hidden[0].numpy()[None], method="start")
     for t in range(6):
         hidden.append(cell(torch.tensor(x[:, t]), hidden[-1] * bool(age[0, t])))
-        output, cache = apply(x[:, t : t + 1], cache, None, t, age[:, t], method="decode")
-        assert_allclose(output[0], hidden[-1], atol=1e-6)
-    stored = torch.stack(hidden, 1).numpy()
-    outputs = apply(x.reshape(1, 2, 3, 4), stored, age.reshape(1, 2, 3), method="segments")
-    assert_allclose(outputs.reshape(1, 6, 4), stored[:, 1:], atol=1e-6)
+        output, cache, record = apply(x[:, t], cache, age[:, t], method="step")
+        assert_allclose([output, record], [hidden[-1].numpy()] * 2, atol=1e-6)
+    history = torch.stack(hidden, 1).numpy()
+    outputs = apply(x, history, age, method="unroll")
+    assert_allclose(outputs, history[:, 1:], atol=1e-6)
 
 
 def test_the_page_leads_from_a_class_to_a_curve_and_a_video(tmp_path, monkeypatch, capsys):

@@ -1,12 +1,16 @@
 """Whole runs on tasks whose answers are known."""
 
+from functools import partial
+
 import jax
 import numpy as np
 import pytest
 from launching import latest, rows
 
 import ppo_trxl_jax as ppo
+from common.checkpoint import load_checkpoint
 from common.errors import UserError
+from extras.ppo_trxl.evaluation import empty_cache, load_params
 
 
 def mean_return(some_rows):
@@ -37,9 +41,10 @@ def test_the_critic_sees_past_a_time_limit(tmp_path):
         run_dir=tmp_path,
     )  # fmt: skip
     ppo.train(args)
-    agent, params = ppo.load_agent(ppo.EvalArgs(checkpoint=tmp_path))
-    observation = ppo.Observation(np.zeros((1, 8, 0), np.uint8), np.ones((1, 8, 1)))
-    value = jax.jit(agent.apply)({"params": params}, observation, np.zeros((1, 2, 8, 16)), np.zeros((1, 8), int))[1]
+    agent = ppo.Agent(args, ppo.make_env(args))
+    params = load_params(load_checkpoint(tmp_path, "ppo_trxl"), partial(ppo.init_params, agent))
+    inputs = ppo.Observation(np.zeros((1, 0), np.uint8), np.ones((1, 1))), empty_cache(agent, params, 1), np.zeros(1)
+    value = jax.jit(partial(agent.apply, method="step"))({"params": params}, *inputs).value
     np.testing.assert_allclose(value, 10, atol=0.3)
 
 
@@ -50,7 +55,7 @@ def test_continuous_actions_in_bfloat16_on_a_users_environment(tmp_path):
     )  # fmt: skip
     assert ppo.train(args)["score"] > -0.15
     assert mean_return(rows(tmp_path)[:2]) < -1
-    assert latest(tmp_path)["learner/params/encoder/kernel"].dtype == np.float32
+    assert latest(tmp_path)["params/encoder/kernel"].dtype == np.float32
 
 
 def test_a_gymnax_task(tmp_path):
@@ -66,7 +71,7 @@ def test_a_gymnax_task(tmp_path):
 def test_a_nan_stops_the_run_and_leaves_the_last_good_checkpoint(tmp_path):
     with pytest.raises(UserError, match="nan after step 256"):
         ppo.train(ppo.Args(preset="smoke", env_id="toy_envs:poisoned", checkpoint_every=10, run_dir=tmp_path))
-    assert latest(tmp_path)["actors/episodes/age"].tolist() == [32] * 8
+    assert latest(tmp_path)["episodes/age"].tolist() == [32] * 8
     assert all(np.isfinite(tensor).all() for tensor in latest(tmp_path).values())
     assert [row["charts/episodes"] for row in rows(tmp_path)] == [0, 0]  # and with no episode, no metric is NaN
     assert "charts/episodic_return" not in rows(tmp_path)[0]

@@ -2,15 +2,19 @@
 
 from functools import partial
 from pathlib import Path
+from typing import Any, NamedTuple
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import trxl_oracle as oracle
+from launching import latest, rows
 from numpy.testing import assert_allclose, assert_array_equal
 
 import ppo_trxl_jax as ppo
+from common.jax_tools import Sharded
 from envs.jax_env import JaxEnv
 from envs.packed import Observation
 
@@ -31,28 +35,30 @@ def as_observation(values):
     return Observation(jnp.zeros((*values.shape[:-1], 0), jnp.uint8), values)
 
 
+def learn(network, obs, history, age):
+    return network.heads(network.unroll(as_observation(obs), history, age), None)
+
+
 @partial(jax.jit, static_argnums=0)
 def one_rollout(agent, params, obs, age, memory):
     network = agent.bind({"params": params})
-    positions = network.positions()
 
-    def step(kv_cache, t):
-        inputs = (as_observation(obs[t]), kv_cache, positions, t, age[t])
-        policy, value, block_inputs, kv_cache = agent.apply({"params": params}, *inputs, method="decode")
-        return kv_cache, (policy.log_probs, value, block_inputs)
+    def step(cache, t):
+        policy, value, cache, record = agent.bind({"params": params}).step(as_observation(obs[t]), cache, age[t])
+        return cache, (policy.log_probs, value, record)
 
-    *acted, block_inputs = jax.lax.scan(step, network.prefill(memory), jnp.arange(len(obs)))[1]
-    stored = jnp.concatenate([memory, block_inputs.transpose(1, 2, 0, 3)], axis=2)
-    policy, value = network(as_observation(obs.swapaxes(0, 1)), stored, age.T)
-    return [acted, [policy.log_probs.swapaxes(0, 1), value.T]], stored[:, :, len(obs) :]
+    *acted, records = jax.lax.scan(step, network.core.start(memory), jnp.arange(len(obs)))[1]
+    history = ppo.make_history(memory, jax.tree.map(lambda x: x.swapaxes(0, 1), records))
+    policy, value = learn(network, obs.swapaxes(0, 1), history, age.T)
+    return [acted, [policy.log_probs.swapaxes(0, 1), value.T]], jax.tree.map(lambda x: x[:, len(obs) :], history)
 
 
 def both_paths(agent, params, obs, first, unused_memory=0.0):
     """[acting, learning] x [log-probabilities, values], over as many rollouts as the time-major inputs fill."""
     args, time = agent.args, np.arange(len(obs))[:, None]
     age = time - np.maximum.accumulate(np.where(first, time, 0))
-    shape = (obs.shape[1], args.num_layers, args.window_mem, args.width)
-    memory, parts = (unused_memory * np.random.default_rng(1).normal(size=shape)).astype(np.float32), []
+    shape = (args.num_layers, obs.shape[1], args.window_mem, args.width)
+    memory, parts = list(np.float32(unused_memory * np.random.default_rng(1).normal(size=shape))), []
     for steps in np.split(time[:, 0], len(obs) // args.num_steps):
         outputs, memory = one_rollout(agent, params, obs[steps], age[steps], memory)
         parts.append(outputs)
@@ -68,7 +74,7 @@ def random_inputs(envs=2, ending_chance=0.15):
 
 @pytest.mark.parametrize("name", ["gated", "residual"])
 def test_both_paths_and_the_oracle_give_the_originals_outputs(name):
-    file = dict(np.load(Path(__file__).parent / "data" / "ppo_trxl" / f"forward_{name}.npz"))
+    file = dict(np.load(Path(__file__).parents[1] / "data" / "ppo_trxl" / f"forward_{name}.npz"))
     shape = {key: file.pop(key).item() for key in ("num_heads", "num_layers", "window_mem", "gating", "activation")}
     obs, first, *expected = (file.pop(key) for key in ("obs", "first", "log_probs", "values"))
     width, qkv_width = file["layer0.q.w"].shape
@@ -115,12 +121,14 @@ def test_an_observation_reaches_exactly_layers_times_window_steps_of_its_own_epi
 
 
 def test_the_mask_is_the_one_that_the_docstring_draws(monkeypatch):
-    drawn = [line.split()[3:10] for line in ppo.Block.segments.__doc__.splitlines() if line.strip().startswith("t = ")]
-    monkeypatch.setattr(ppo.Block, "attend", lambda self, x, scores, visible, values: visible)
-    inputs = np.zeros((1, 1, 4, 8)), np.zeros((1, 7, 8)), np.array([[[8, 9, 0, 1]]])
+    drawn = [line.split()[3:10] for line in ppo.Block.unroll.__doc__.splitlines() if line.strip().startswith("t = ")]
+    monkeypatch.setattr(
+        ppo.Block, "attend_and_mlp", lambda self, x, scores, visible, values: jnp.append(visible, np.zeros(4))
+    )
+    inputs = np.zeros((1, 4, 8)), np.zeros((1, 7, 8)), np.array([[8, 9, 0, 1]])
     block = ppo.Block(make_agent().args)
-    visible = jax.jit(partial(block.init_with_output, method="segments"))(jax.random.PRNGKey(0), *inputs)[0]
-    assert_array_equal(visible[0, 0, 0], np.array(drawn) != ".")
+    output = jax.jit(partial(block.init_with_output, method="unroll"))(jax.random.PRNGKey(0), *inputs)[0]
+    assert_array_equal(output.ravel()[:28].reshape(4, 7), np.array(drawn) != ".")
 
 
 def test_unused_memory_is_never_read():
@@ -133,33 +141,78 @@ def test_gradients_stay_inside_the_segment():
     agent, rng = make_agent(), np.random.default_rng(0)
     params, age = make_weights(agent)[1], 10 + np.arange(8)[None]
 
-    def value_on_step_6(obs, stored):
-        return agent.apply({"params": params}, as_observation(obs), stored, age)[1][0, 6]
+    def value_on_step_6(obs, history):
+        return learn(agent.bind({"params": params}), obs, history, age)[1][0, 6]
 
-    inputs = rng.normal(size=(1, 8, 5)), rng.normal(size=(1, 2, 3 + 8, 8))
-    by_obs, by_stored = jax.jit(jax.grad(value_on_step_6, (0, 1)))(*inputs)
+    inputs = rng.normal(size=(1, 8, 5)), rng.normal(size=(2, 1, 3 + 8, 8))
+    by_obs, by_history = jax.jit(jax.grad(value_on_step_6, (0, 1)))(*inputs)
     assert np.flatnonzero(np.abs(by_obs[0]).sum(-1)).tolist() == [4, 5, 6]
-    assert not np.any(by_stored)
+    assert not np.any(by_history)
 
 
 def test_a_huge_gating_bias_makes_a_block_the_identity():
-    x, stored, age = np.random.default_rng(0).normal(size=(1, 2, 4, 8)), np.ones((1, 11, 8)), np.full((1, 2, 4), 9)
+    x, history, age = np.random.default_rng(0).normal(size=(1, 8, 8)), np.ones((1, 11, 8)), np.full((1, 8), 9)
 
     def change(bias):
         block = ppo.Block(make_agent(gating_bias=bias).args)
-        output = jax.jit(partial(block.init_with_output, method="segments"))(jax.random.PRNGKey(0), x, stored, age)[0]
+        output = jax.jit(partial(block.init_with_output, method="unroll"))(jax.random.PRNGKey(0), x, history, age)[0]
         return np.abs(output - x).max()
 
     assert change(100.0) < 1e-6 < 0.01 < change(2.0)
 
 
 def test_the_default_network_has_the_originals_size_and_initialisation():
-    observation = Observation(jnp.zeros((1, 64, 1028), jnp.uint8), jnp.zeros((1, 64, 51)))
-    agent = ppo.Agent(ppo.Args(), JaxEnv(None, None, num_actions=43, num_flags=8217))
-    inputs = observation, jnp.zeros((1, 2, 192, 256)), jnp.zeros((1, 64), int)
-    params = jax.device_get(jax.jit(agent.init)(jax.random.PRNGKey(0), *inputs)["params"])
+    agent = ppo.Agent(ppo.Args(), JaxEnv(lambda key: (jnp.zeros(8268), 0), None, num_actions=43, num_bits=8217))
+    params = jax.device_get(jax.jit(partial(ppo.init_params, agent))(0))
     assert sum(leaf.size for leaf in jax.tree.leaves(params)) == 4_888_876
     assert_allclose(params["encoder"]["kernel"].std(), 8268**-0.5, rtol=0.02)
     assert_allclose(params["blocks_1"]["gate2"]["w_rzh"]["kernel"].std(), 256**-0.5, rtol=0.02)
     for head, layer, gain in [("actor", "hidden1", 2**0.5), ("actor", "output", 0.01), ("critic", "output", 1.0)]:
         assert_allclose(np.linalg.svd(params[head][layer]["kernel"], compute_uv=False), gain, rtol=1e-4)
+
+
+class LSTM(nn.Module):
+    """Its state is a pair, which the rest of the script never looks into."""
+
+    args: ppo.Args
+
+    def setup(self):
+        self.cell = nn.LSTMCell(self.args.width)
+
+    def empty_memory(self, num_envs):
+        return (jnp.zeros((num_envs, 1, self.args.width)),) * 2
+
+    def start(self, memory):
+        return jax.tree.map(lambda x: x[:, 0], memory)
+
+    def step(self, x, state, age):
+        state, output = self.cell(jax.tree.map(lambda part: jnp.where(age[:, None] == 0, 0.0, part), state), x)
+        return output, state, state
+
+    def unroll(self, x, history, age):
+        def step(lstm, state, x, age):
+            output, state, _ = lstm.step(x, state, age)
+            return state, output
+
+        scan = nn.scan(step, variable_broadcast="params", split_rngs={"params": False}, in_axes=1, out_axes=1)
+        return scan(self, self.start(history), x, age)[1]
+
+
+def test_another_memory_takes_one_class_and_another_field_of_the_state_one_line(monkeypatch, tmp_path):
+    class State(NamedTuple):
+        params: Any
+        visits: Sharded[jax.Array]
+        optimizer: Any
+        episodes: Sharded[Any]
+        memory: Sharded[Any]
+
+    def make_state(params, optimizer, episodes, memory):
+        return State(params, episodes.number, optimizer, episodes, memory)
+
+    monkeypatch.setattr(ppo, "Block", LSTM)
+    monkeypatch.setattr(ppo, "TrainState", make_state)
+    ppo.train(ppo.Args(preset="smoke", num_layers=1, num_devices=2, run_dir=tmp_path))
+    assert all(row["losses/ratio_error"] < 1e-5 and row["losses/approx_kl"] > 0 for row in rows(tmp_path))
+    tensors = latest(tmp_path)
+    assert tensors["memory/0/1"].shape == (8, 1, 16) and tensors["memory/0/1"].all()
+    assert tensors["visits"].tolist() == [10] * 8
