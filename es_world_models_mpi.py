@@ -10,8 +10,9 @@ can dream the game. A linear controller (C) acts on z and M's state, and an evol
 `train` goes through the paper's five steps: collect rollouts, train V, encode the frames, train M, and evolve C.
 
 The paper is `Vae`, `MdnRnn`, `Controller`, `rollout`, `dream`, `Cma` and those steps. `VaeGan`, the other strategies,
---fitness, --cap-time and --fall-back are options of the original program and its forks. A branch that leads to
-`extras.name` is our addition, and is off by default. docs/world_models.md lists the differences from the original.
+--fitness, --cap-time and --fall-back are options of the original program and its forks. A branch that calls into
+`extras` is our addition: it is off by default, though --preset cpu turns some on, and even replaces `Vae`.
+docs/world_models.md lists the differences from the original.
 
 Shapes: B frames or episodes of a batch, T steps, Z latent size, H hidden size of M, K mixture components,
 A action size, P population, N weights of a controller, E episodes per candidate.
@@ -48,7 +49,7 @@ from envs.pixels.interface import Game
 from envs.pixels.spec import GameSpec
 from extras import world_models as extras
 
-# No additions, but plumbing: storage, seeds, checks, the log, and a quicker nn.LSTM.
+# These are only plumbing: storage, seeds, checks, the log, and a quicker nn.LSTM.
 from extras.world_models.agent_copy import open_ranks
 from extras.world_models.agent_parts import digest_of, load_pretrained_parts, mark_finished
 from extras.world_models.checks import check_training, fit_to_game, require_disk_space
@@ -775,7 +776,8 @@ def dream(agent: Agent, weights: Tensor, seeds: np.ndarray, max_steps: int) -> I
 def survival(args: Args, done_logit: Tensor, uniform: Tensor) -> Tensor:  # [B]
     """The probability that a dream goes on after this step, by the rule of --dream-end."""
     if args.dream_end == "threshold":
-        return (done_logit <= 0).float()  # the paper's rule: a prediction above 50%, uncorrected for --done-weight
+        # The paper's rule: end above 50%. Corrected for the loss's weight, as below, that is 1 / (1 + --done-weight).
+        return (done_logit <= 0).float()
     done_probability = (done_logit - math.log(args.done_weight)).sigmoid()  # the loss's weight multiplied the odds
     if args.dream_end == "sample":
         return (done_probability <= uniform).float()
@@ -798,7 +800,7 @@ def record_episodes(agent: Agent, numbers: np.ndarray, weights: Tensor, policy: 
         random_weights = [rng.uniform(0, 0.01) * rng.standard_cauchy(weights.shape[1]) for rng in rngs]
         weights = torch.from_numpy(np.stack(random_weights)).float()
 
-    games, frames = start_episodes(args, seeds, **extras.collect_options(args))
+    games, frames = start_episodes(args, seeds, **extras.collect_options(args))  # the step limit, and --random-start
     explore = extras.collectors(args, policy, games, rngs)  # sticky and scripted play replace C's actions
     transitions = rollout(agent, weights, games, frames, seeds, explore)
     returns = EpisodeFiles(folder, args).write_rollout(numbers, frames, transitions)
@@ -1103,7 +1105,8 @@ class TrainState:
 
 # ---------------------------------------------------------------------------------------------------- the five steps
 # Each step is a stage of the run, and is cut into iterations. An iteration ends with `run.record`, which logs a row and
-# may save a checkpoint. `run.stage` skips those that a resumed run has finished. A round's `plan` lists them:
+# may save a checkpoint. `run.stage` skips those that a resumed run has finished, and seeds torch for each of the rest.
+# The five steps make a round, and a run has one round unless --round-generations is set. Its `plan` lists iterations:
 #     plan.collect, plan.encode    a range of episode numbers for each iteration
 #     plan.vision                  the iterations' numbers; empty after the first round, since V is then frozen
 #     plan.memory                  a range of update numbers for each iteration, from 0 in each round
@@ -1256,7 +1259,7 @@ def score_candidates(args: Args, ranks: RankPool, candidates: np.ndarray, seeds:
     if args.train_in == "dream":
         max_steps = min(max_steps, args.dream_steps or max_steps)
         return ranks.map(dream_returns, seeds, args.dreams_per_task, candidates=candidates, max_steps=max_steps)
-    options = {"max_steps": max_steps, **extras.search_options(args)}
+    options = {"max_steps": max_steps, **extras.search_options(args)}  # our --patience and --epsilon, 0 by default
     return ranks.map(episode_returns, seeds, args.episodes_per_task, candidates=candidates, **options)
 
 
@@ -1332,6 +1335,7 @@ def train(args: Args) -> dict[str, Any]:
                 encode_rollouts(run, ranks, state, dataset, plan)
                 train_mdn_rnn(run, state, dataset, plan)
                 evolve_controller(run, ranks, state, dataset, plan)
+            # Score the best agent on --test-episodes unseen episodes of the real game.
             extras.final_test(run, ranks, state.best_agent, episode_returns, rollout, dream)
     return run.summary
 

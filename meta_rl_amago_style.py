@@ -8,11 +8,12 @@
 A trial is several attempts (episodes) at one hidden task, by default a frozen lake. A causal sequence model reads the
 trial so far, and an off-policy actor-critic maximises the return of the whole trial, so that the agent learns to
 explore and to remember. Start at `train`: `collect_trials`, then `sample_windows`, `train_step` and `amago_loss`.
-The network is `Agent`. Of its four sequence models the paper's is the transformer.
+The network is `Agent`, and the paper's sequence model is `TransformerModel`.
 
-The other three, and most flags that are off by default, are options of the authors' program, "the original". What
-comes from `extras` is plumbing or an addition. Left out: the paper's goals and their hindsight relabelling. Changed:
-the policy's probabilities get a floor, where the original clamps them. docs/meta_rl.md lists all the differences.
+The feed-forward, GRU and Mamba models, and most flags that are off by default, are options of the authors' program,
+"the original". What comes from `extras` is plumbing or an addition.
+Left out: the paper's goals and their hindsight relabelling. Changed: the policy's probabilities get a floor, where
+the original clamps them. docs/meta_rl.md lists all the differences.
 
 Shapes: B trials or windows of them, T time steps, N time steps of all B windows laid end to end, A actions,
 D model width, H attention heads, E Mamba's channels, S its state size, G discount factors, C critics.
@@ -47,7 +48,7 @@ from envs.trials import Trials, require_finite_policy
 from extras import meta_rl as extras
 from extras.meta_rl import ReplayBuffer, Steps
 
-# The flags of the environment and of our additions, such as lake_size and frequencies, are in `extras.Args`.
+# `extras.Args` has the flags of the environment (lake_size) and of our additions (frequencies, two_hot, num_bins).
 PRESETS: dict[str, dict[str, Any]] = {
     "paper": {},  # the defaults are those of the original's frozen lake example
     "cpu": dict(
@@ -803,7 +804,7 @@ def make_critics(args: Args, shape: TrialShape) -> tuple[nn.Module, Callable[...
     """The critics, and the loss that trains them."""
     if args.two_hot:  # a later paper's, AMAGO-2's, which classify the return
         return extras.TwoHotCritics(args, shape, Ensemble), extras.two_hot_cross_entropy
-    if not shape.is_single_choice:  # there is no table of all actions, so these take the action as an input
+    if not shape.is_single_choice:  # not Discrete: there is no table of all actions, so these take one as an input
         return extras.ActionCritics(args, shape, Ensemble), squared_td_error
     return Critics(args, shape.num_actions), squared_td_error
 
@@ -1050,6 +1051,7 @@ class RolloutPolicy:
     def __init__(self, agent: Agent, num_envs: int, max_steps: int) -> None:
         self.agent = agent.eval()  # until `train_on_replay` switches back
         window_steps = min(agent.args.max_seq_len or max_steps, max_steps)
+        # A window of L transitions holds L + 1 steps, and so must the KV cache.
         initial_state = agent.sequence.initial_state(num_envs, context_length=window_steps + 1)
         self.memory = [tensor.to(agent.device) for tensor in initial_state]
 
@@ -1151,6 +1153,7 @@ def sample_windows(
 ) -> Batch:
     """Sample trials uniformly, then a window of --max-seq-len steps in each. By default that is the whole trial."""
     trial_ids = rng.integers(len(replay_buffer), size=args.batch_size)  # [B]
+    # `trial_steps` and `window_steps` count transitions. `lengths` counts the first step too, so it is one more.
     trial_steps = replay_buffer.num_steps(trial_ids)
     window_steps = args.max_seq_len or replay_buffer.shape.max_steps
     start = sample_window_starts(args, trial_steps, window_steps, rng)

@@ -93,6 +93,8 @@ class NetworkArgs(NetworkFlags):
 class Args(extras.Args, NetworkArgs, TaskArgs):
     """Train a packing policy. `eval` scores one, or packs your own boxes."""
 
+    # `extras.Args` has our flags, such as hints and outlook, and also eval_every and the run's own, such as seed.
+
     # The tree
     scheme: Literal["ems", "ev", "cp", "ep", "fc"] = "ems"
     """leaf expansion scheme: empty maximal spaces, event points, corner points, extreme points or full coordinates"""
@@ -237,9 +239,11 @@ class AttentionBlock(nn.Module):
 class Network(nn.Module):
     """The actor and the critic (the paper's section 3.2): node embeddings, attention, a pointer and a value head.
 
-    Trees differ in size, and padding would distort K-FAC's statistics. So the linear layers work on R rows, one for
-    each real node: the boxes of all trees, then all leaves, then the items. Only attention and the softmax pad.
-    A new layer should be an `nn.Linear` on such rows, since K-FAC trains nothing else.
+    Trees differ in size, and padding would distort K-FAC's statistics. So the embedders and blocks work on R rows, one
+    for each real node: the boxes of all trees, then all leaves, then the items. The heads work on B rows, one for each
+    tree. Only attention and the softmax pad.
+    A new layer should be an `nn.Linear` on either kind of rows, since K-FAC trains nothing else. Do not change its
+    output in place (`inplace=True`): K-FAC keeps that tensor, and would measure G after the activation.
     """
 
     def __init__(self, args: NetworkArgs, node_sizes: Sequence[int]) -> None:
