@@ -3,9 +3,11 @@
 Format 1 is that of the releases 3ac3909 and 3955285. The first had fewer flags, and saved no spaces and no script.
 """
 
-import importlib
+import re
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from common.files import digest
 
@@ -26,17 +28,17 @@ def upgrade_config(config: Fields) -> None:
     """A run folder's config.json, in place."""
     if config["format"] == 1:
         _adopt_stock_scripts(config)
-        _upgrade_method(config["args"], {}, {})
+        _upgrade_method(config["args"], tensors={})
 
 
 def upgrade_checkpoint(header: Fields, tensors: Fields) -> None:
     """In place. There are no `tensors` if only the header was read."""
     if header["format"] == 1:
         _adopt_stock_scripts(header["progress"])
-        _upgrade_method(header["settings"], header["progress"], tensors)
-        ppo = importlib.import_module("common._upgrade_ppo_trxl")
-        if header["progress"].get("spaces") and hasattr(ppo, "upgrade_spaces"):
-            ppo.upgrade_spaces(header["progress"]["spaces"])
+        _upgrade_method(header["settings"], tensors)
+        if spaces := header["progress"].get("spaces"):
+            spaces["num_bits"] = spaces.pop("num_flags", 0)
+            spaces.pop("input_scale", None)
 
 
 def _adopt_stock_scripts(fields: Fields) -> None:
@@ -46,10 +48,120 @@ def _adopt_stock_scripts(fields: Fields) -> None:
             record.update(name=name, sha256=digest(Path(__file__).parents[1] / name))
 
 
-def _upgrade_method(settings: Fields, progress: Fields, tensors: Fields) -> None:
+def _upgrade_method(settings: Fields, tensors: Fields) -> None:
     """A method is known by a flag that only it has, since a user's copy may have renamed it."""
-    methods = dict(window_grad="ppo_trxl", k_episodes="meta_rl", svo="mapf", mixtures="world_models", leaf_holder="pct")
-    for name, method in methods.items():
-        if name in settings:
-            importlib.import_module(f"common._upgrade_{method}").upgrade(settings, progress, tensors)
-            return
+    if "window_grad" in settings:
+        _upgrade_ppo(settings, tensors)
+    elif "k_episodes" in settings:
+        _upgrade_meta_rl(settings, tensors)
+    elif "svo" in settings:
+        _upgrade_path_finding(settings, tensors)
+    elif "mixtures" in settings:
+        _upgrade_world_models(settings, tensors)
+    elif "leaf_holder" in settings:
+        _add_missing(settings, outlook=False)
+
+
+def _add_missing(settings: Fields, **values: Any) -> None:
+    """What a run of 3ac3909 had in the place of newer flags."""
+    settings.update(values | settings)
+
+
+def _rename(tensors: Fields, replacements: dict[str, str]) -> None:
+    """Apply each regular expression in turn to every name."""
+    before = dict(tensors)
+    tensors.clear()
+    for name, tensor in before.items():
+        for old, new in replacements.items():
+            name = re.sub(old, new, name)
+        tensors[name] = tensor
+
+
+def _upgrade_ppo(settings: Fields, tensors: Fields) -> None:
+    _add_missing(settings, env_kwargs=None, prefer_gymnax=True, prefer_numba=False)
+    _add_missing(settings, normalize_observations=False, normalize_rewards=False, advantage_eps=1e-8)
+    _add_missing(settings, tile_width=0, frame_width=0, dynamics_coef=0.0)
+    settings["flatten_pictures"] = not settings.pop("conv_encoder", False)
+
+    _rename(tensors, {"^(learner|actors)/": "", "/statistics/(?=values/|pictures/)": "/encoder/statistics/"})
+    if "memory" in tensors:  # each layer now has its own array
+        memory = tensors.pop("memory")
+        tensors.update({f"memory/{layer}": memory[:, layer] for layer in range(memory.shape[1])})
+    if "previous" in tensors:  # the previous action and reward are now a part of the observation
+        values = "episodes/observation/values"
+        tensors[values] = np.hstack([tensors[values], tensors.pop("previous")])
+
+
+_META_RL_NAMES = {
+    r"^params/input_norm\.": "params/inputs.norm.",
+    r"^params/picture_encoders\.": "params/inputs.picture_encoders.",
+    r"^params/sequence\.table\.": "params/sequence.position_embedding.",
+    r"^(params/sequence\.layers\.\d+)\.norms\.0": r"\1.attention_norm",
+    r"^(params/sequence\.layers\.\d+)\.norms\.1": r"\1.extra_attention_norm",
+    r"^(params/sequence\.layers\.\d+)\.norms\.2": r"\1.mlp_norm",
+    r"^(params/sequence\.layers\.\d+)\.norms\.3": r"\1.extra_mlp_norm",
+    r"^(params/sequence\.blocks\.\d+)\.widen": r"\1.in_projection",
+    r"^(params/sequence\.blocks\.\d+)\.narrow": r"\1.out_projection",
+    r"^(params/sequence\.blocks\.\d+)\.taps": r"\1.conv_weight",
+    r"^(params/sequence\.blocks\.\d+)\.tap_bias": r"\1.conv_bias",
+}
+
+
+def _upgrade_meta_rl(settings: Fields, tensors: Fields) -> None:
+    if "env_kwargs" not in settings and settings.get("env_id", "MetaFrozenLake") != "MetaFrozenLake":
+        # 3ac3909 played single episodes, whatever it recorded, and knew neither action masks nor reset_task().
+        settings.update(k_episodes=1, max_episode_steps=None, use_action_mask=False, use_reset_task=False)
+        settings.update(lake_size=5, hard_mode=False, recover_mode=False, slip_chance=0.0)
+    _add_missing(settings, env_kwargs=None, normalize_inputs=False, greedy_eval=False, greedy_rollouts=False)
+
+    _rename(tensors, _META_RL_NAMES)
+    if "trials/actions" in tensors and "trials/time" not in tensors:  # the actions were padded with -1
+        tensors["trials/time"] = (tensors["trials/actions"] >= 0).sum(1)
+    if "replay/epochs" in tensors:
+        tensors.setdefault("replay/checksums", np.zeros(0, np.int64))
+
+
+_PATH_FINDING_NAMES = {
+    r"^(params|optimizer)/(?!heads\.)": r"\1/backbone.",  # Adam's state goes by the name of its weight
+    # The convolutions now count the activations and poolings between them.
+    **{rf"/backbone\.sight\.layers\.{old}\.": f"/backbone.observation_encoder.layers.{new}."
+       for old, new in enumerate((0, 2, 4, 7, 9, 11))},
+    r"/backbone\.sight\.": "/backbone.observation_encoder.",
+    r"/backbone\.vector\.": "/backbone.vector_encoder.",
+    r"/backbone\.listen\.among\.": "/backbone.message_encoder.self_attention.",
+    r"/backbone\.listen\.across\.": "/backbone.message_encoder.cross_attention.",
+    r"/backbone\.summary\.": "/backbone.semantic_transformer.",
+}  # fmt: skip
+
+
+def _upgrade_path_finding(settings: Fields, tensors: Fields) -> None:
+    _add_missing(settings, swap_hints=False, imitation_timesteps=0, repair_after=0)
+    _add_missing(settings, shield_share=0.0, correction_coef=0.0)
+
+    _rename(tensors, _PATH_FINDING_NAMES)
+    for name in [name for name in tensors if name.startswith("tasks/") and name.endswith("/time")]:
+        tensors.setdefault(name.removesuffix("time") + "helped", np.zeros(tensors[name].shape, bool))
+
+
+# The digests of V, M and C hash tensors in their order and without their names, so these leave them valid.
+_WORLD_MODELS_NAMES = {
+    "/seals": "/digests",
+    r"/vision\.judge\.": "/vision.discriminator.",
+    r"coder\.glow\.": "coder.fire.",
+    r"/vision\.glow_logvar": "/vision.fire_logvar",
+    r"/memory\.starts": "/memory.starts.rows",
+    r"/memory\.(gate_norm|cell_norm)\.": r"/memory.lstm.\1.",
+    r"/controller\.(centre|basis)": r"/controller.pca.\1",
+}
+
+
+def _upgrade_world_models(settings: Fields, tensors: Fields) -> None:
+    _add_missing(settings, env_kwargs=None, render_frames=False, collect_per_task=None)
+    _add_missing(settings, layer_norm=False, normalize_rewards=False, average_decay=0.0)
+
+    _rename(tensors, _WORLD_MODELS_NAMES)
+    for name in list(tensors):
+        is_idle_pca = "/controller.pca." in name and not settings["components"]
+        is_idle_average = name == "strategy/average" and not settings["average_decay"]
+        if is_idle_pca or is_idle_average:
+            del tensors[name]
