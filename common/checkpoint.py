@@ -27,6 +27,10 @@ BUNDLED_POLICIES = Path(__file__).parents[1] / "pretrained"
 Tensors = Mapping[str, np.ndarray]
 
 
+class PartialWeights(dict[str, np.ndarray]):
+    """The tensors of --load-model under --load-partly, which need not all fit."""
+
+
 class Checkpoint(NamedTuple):
     method: str
     settings: dict[str, Any]  # the script's arguments
@@ -48,11 +52,11 @@ def save_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
 
 
 def load_checkpoint(path: Path, method: str) -> Checkpoint:
-    """Read a checkpoint of `method`. A run folder stands for its best policy."""
+    """Read a checkpoint of `method`. A run folder stands for its policy."""
     if path.is_dir():
-        best = checkpoint_file(path)
-        checkpoint = load_checkpoint(best, method)
-        require_same_run(best, checkpoint.progress, path)
+        file = checkpoint_file(path)
+        checkpoint = load_checkpoint(file, method)
+        require_same_run(file, checkpoint.progress, path)
         return checkpoint
     path = checkpoint_file(path)
     require(path.is_file(), f"there is no checkpoint at {path}: name a .safetensors file or a run folder")
@@ -77,9 +81,14 @@ def load_checkpoint(path: Path, method: str) -> Checkpoint:
 
 
 def checkpoint_file(path: Path) -> Path:
-    """A run folder stands for its best policy, and pretrained/NAME for a bundled one, also away from the checkout."""
+    """The file that a run folder stands for, or pretrained/NAME away from the checkout.
+
+    A folder stands for its best checkpoint if evaluations chose that, and else for its latest.
+    """
     if path.is_dir():
-        return path / "checkpoints" / "best.safetensors"
+        best, latest = (path / "checkpoints" / f"{name}.safetensors" for name in ("best", "latest"))
+        progress = (best.is_file() and read_progress(best)) or (latest.is_file() and read_progress(latest)) or {}
+        return best if progress.get("best_by_evaluation") else latest
     bundled = BUNDLED_POLICIES / path.name
     is_bundled = path.parent == Path("pretrained") and not path.exists() and bundled.is_file()
     return bundled if is_bundled else path
@@ -113,7 +122,21 @@ def require_same_run(path: Path, progress: Mapping[str, Any], run_dir: Path) -> 
 
 def named(tensors: Tensors, prefix: str) -> dict[str, np.ndarray]:
     """The tensors whose names start with `prefix`, under the rest of their names."""
-    return {name.removeprefix(prefix): x for name, x in tensors.items() if name.startswith(prefix)}
+    found = {name.removeprefix(prefix): x for name, x in tensors.items() if name.startswith(prefix)}
+    return PartialWeights(found) if isinstance(tensors, PartialWeights) else found
+
+
+def weights_to_load(saved: Tensors, wanted: Mapping[str, Any], advice: str) -> Tensors:
+    """All the `saved` tensors, which must be the `wanted` ones. Of `PartialWeights` those that fit, naming the rest."""
+    if not isinstance(saved, PartialWeights):
+        require_shapes(saved, wanted, f"{advice}. A new run can start from those that fit, with --load-partly")
+        return saved
+    fitting = {name: x for name, x in saved.items() if name in wanted and x.shape == tuple(wanted[name].shape)}
+    require(fitting or not wanted, f"none of the checkpoint's weights fits this network: {advice}")
+    for fate, names in [("start anew", wanted.keys() - fitting.keys()), ("are not used", saved.keys() - wanted.keys())]:
+        if names:
+            say(f"note: these weights {fate}: {', '.join(sorted(names))}")
+    return fitting
 
 
 def require_shapes(saved: Tensors, wanted: Mapping[str, Any], advice: str) -> None:
@@ -182,10 +205,13 @@ def _is_well_formed(config: dict[str, Any]) -> bool:
     if [type(config[name]) for name in ("format", "method", "args")] != [int, str, dict]:
         return False
     texts = [script[key] for script in scripts_of(config) for key in ("name", "sha256")]
+    texts += [
+        x for each in scripts_of(config) for kind in ("extras", "environment") for x in each.get(kind, {}).values()
+    ]
     return all(isinstance(text, str) for text in texts) and isinstance(config.get("planned_steps", 0), int)
 
 
-def scripts_of(config: Mapping[str, Any]) -> list[dict[str, str]]:
+def scripts_of(config: Mapping[str, Any]) -> list[dict[str, Any]]:
     """The name and digest of each version of the code that trained the run, in order. Empty if it recorded none."""
     earlier = config.get("earlier_scripts", [])
     last = config.get("script")

@@ -22,14 +22,12 @@ import tyro
 from common import flags, machine, trust
 from common.checkpoint import peek_checkpoint, report_edits, saved_settings
 from common.errors import UserError, flag, is_from_users_code, require
-from common.flags import EnvFlags, Inherited, NetworkFlags, RunArgs, TaskFlags, flags_in
+from common.flags import LOAD_FLAGS, EnvFlags, Inherited, NetworkFlags, RunArgs, TaskFlags, flags_in
 from common.messages import make_stderr_forgiving, say
 
 _Args = TypeVar("_Args", bound=RunArgs)
 _EvalArgs = TypeVar("_EvalArgs")
 Values = Mapping[str, Any]  # of flags, by name
-
-_LOAD_FLAGS = ("load_vision", "load_memory", "load_model")  # each names a checkpoint to start from
 
 # ------------------------------------------------------------------------------------------ presets and saved runs
 
@@ -74,16 +72,28 @@ def with_presets(
 def with_saved_flags(args: _Args) -> _Args:
     """Take the flags that were not given from the run that --resume continues, and from --load-model's checkpoint."""
     given = _given(args)
+    if _waits_for_saved_flags(args):
+        _say_if_new(given)
     defaults = _defaults(type(args), given)
     return dataclasses.replace(args, **_class_defaults(type(args)) | defaults | given)
 
 
+def _say_if_new(given: Values) -> None:
+    """A scheduler's job starts its run by --resume, and so would a mistyped --run-dir."""
+    run_dir = given.get("run_dir")
+    is_new = run_dir and not any((run_dir / name).exists() for name in ("config.json", "metrics.jsonl", "checkpoints"))
+    if given.get("resume") and is_new and machine.is_rank_zero():
+        preset = given.get("preset", "paper")
+        say(f"There is no run to resume in {run_dir}, so a new one begins, with --preset {preset}.")
+
+
 def _given(args: RunArgs) -> dict[str, Any]:
-    return {name: getattr(args, name) for name in vars(args)["_given"]}
+    fields = (field for field in dataclasses.fields(args) if field.name in vars(args)["_given"])
+    return {field.name: flags.converted(field, getattr(args, field.name)) for field in fields}
 
 
 def _waits_for_saved_flags(args: RunArgs) -> bool:
-    names_a_file = args.resume or any(getattr(args, name, None) for name in _LOAD_FLAGS)
+    names_a_file = args.resume or any(getattr(args, name, None) for name in LOAD_FLAGS)
     return names_a_file and not _given(args).keys() >= _class_defaults(type(args)).keys()
 
 
@@ -116,7 +126,7 @@ def _defaults(args_type: type[RunArgs], given: Values) -> dict[str, Any]:
 
 def _loaded_flags(args_type: type[RunArgs], given: Values) -> dict[str, Any]:
     loaded: dict[str, Any] = {}
-    for option in _LOAD_FLAGS:
+    for option in LOAD_FLAGS:
         checkpoint = peek_checkpoint(Path(given[option])) if given.get(option) else None
         if checkpoint is None or checkpoint.method != args_type.method:
             continue  # a file that cannot be used is refused when its weights are needed
@@ -148,10 +158,10 @@ def check_against_source(args: RunArgs, source: Path, settings: Values) -> None:
     ours = args.to_settings()
     theirs = ours | dict(settings)
     changed = {name for name in ours if ours[name] != theirs[name]} - set(flags.idle_flags(args.flag_needs))
-    for option in (option for option in _LOAD_FLAGS if getattr(args, option, None) == source):
+    for option in (option for option in LOAD_FLAGS if getattr(args, option, None) == source):
         for name in flags_in(type(args), NetworkFlags, option):
             require(
-                name not in changed,
+                name not in changed or args.load_partly,
                 f"{flag(name)} is {ours[name]}, but {flag(option)} {source} has {theirs[name]}: drop the flag",
             )
         task = [name for name in flags_in(type(args), TaskFlags, option) if name in changed]
@@ -225,7 +235,9 @@ class _Sources:
 
 def parse_train_args(args_type: type[_Args], words: Sequence[str]) -> _Args:
     sources, _ = tyro.cli(_Sources, args=words, return_unknown_args=True, add_help=False)
-    values = _defaults(args_type, {name: value for name, value in vars(sources).items() if value is not None})
+    given = {name: value for name, value in vars(sources).items() if value is not None}
+    _say_if_new(given)
+    values = _defaults(args_type, given)
     defaults = object.__new__(args_type)  # unchecked: they may be valid only together with the other flags
     for field in dataclasses.fields(args_type):
         if field.name in values:

@@ -4,6 +4,7 @@ import dataclasses
 import inspect
 import json
 import math
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -87,6 +88,11 @@ def converted(field: dataclasses.Field, value: Any) -> Any:
     kinds = _parts(field.type)
     if "JSON object" in kinds:
         return json_object(field.name, value)
+    if field.name == "env_id" and callable(value):
+        module, name = getattr(value, "__module__", ""), getattr(value, "__qualname__", "")
+        is_found = getattr(sys.modules.get(module), name, None) is value
+        require(is_found, f"env_id={value!r} has no name to be saved by: define it at the top level of a module")
+        return f"{module}:{name}"
     if isinstance(value, np.generic):  # which JSON would hold as text
         value = value.item()
     if isinstance(value, float) and int in kinds and float not in kinds:  # such as 1e9
@@ -134,6 +140,9 @@ def require_multiple(args: object, whole: str, part: str) -> None:
 
 
 # --------------------------------------------------------------------------------------------------------- groups
+
+
+LOAD_FLAGS = ("load_vision", "load_memory", "load_model")  # each names a checkpoint to start from
 
 
 class Group:
@@ -221,7 +230,7 @@ def note_idle_flags(needs: Iterable[Needs]) -> None:
 
 @dataclass(frozen=True, kw_only=True)
 class Flags:
-    """Base of a script's `Args` and `EvalArgs`."""
+    """A dataclass whose fields are checked against their types."""
 
     def __post_init__(self) -> None:
         check_fields(self)
@@ -230,6 +239,14 @@ class Flags:
     def flag_needs(self) -> list[Needs]:
         """The flags that have an effect only together with others."""
         return []
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvalFlags(Flags):
+    """Base of a script's `EvalArgs`."""
+
+    other_script: bool = False
+    """score a run that a script of another name trained, with this script's code"""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -248,6 +265,8 @@ class RunArgs(Flags):
     """continue the run in --run-dir with its own settings, or start it if there is none"""
     load_model: Path | None = None
     """start from the weights of this checkpoint or run folder, which also sets the network's flags"""
+    load_partly: bool = False
+    """take from --load-model only the weights that fit, as for a network with one more layer, and name the rest"""
     max_minutes: NonNegative | None = None
     """stop resumably this long after the launch, once an iteration is done"""
     checkpoint_every: Count | None = None
@@ -269,6 +288,8 @@ class RunArgs(Flags):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        loads = any(getattr(self, name, None) for name in LOAD_FLAGS)
+        require(loads or not self.load_partly or self.resume, "--load-partly needs --load-model")
         require(self.run_dir is not None or not self.resume, "--resume needs --run-dir, the folder of the run")
 
     def to_settings(self) -> dict[str, Any]:

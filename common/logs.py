@@ -136,7 +136,7 @@ class MetricsLog:
             edges = range(1, len(bars) + 1)
             self._board.add_histogram_raw(tag, 0, len(bars), sum(bars), 0, 0, edges, bars, step)
         if self._wandb is not None:
-            self._wandb.log(dict(metrics), step=step)
+            self._wandb.log({"step": step, **metrics})
         self.checksum = _checksum([row], self.checksum)
 
     def write_picture(self, step: int, tag: str, picture: np.ndarray) -> None:
@@ -180,17 +180,19 @@ def require_wandb_login() -> None:
 
 
 def _open_wandb_run(run_dir: Path, run_id: str | None, settings: Mapping[str, Any]) -> Any:
-    """Start the wandb run with this id, or continue it."""
+    """Start this folder's wandb run, or continue it. A copy of the folder has another inode, and so its own run."""
     with _wandb() as wandb:
         users = wandb.setup().settings  # from WANDB_PROJECT and the like, which an argument would override
-        return wandb.init(
+        run = wandb.init(
             project=users.project or "plainrl",
             name=users.run_name or run_dir.resolve().name,
-            id=users.run_id or run_id,
+            id=users.run_id or f"{run_id}-{run_dir.stat().st_ino:x}",
             resume=users.resume or "allow",
             dir=run_dir,
             config=dict(settings),
         )
+        run.define_metric("*", step_metric="step")  # wandb's own step would drop those that a resumed run logs again
+        return run
 
 
 @contextmanager

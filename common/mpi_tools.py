@@ -31,7 +31,8 @@ from common.checkpoint import Tensors
 from common.errors import UserError, import_optional, is_from_users_code, require
 from common.machine import is_rank_zero
 from common.messages import make_stderr_forgiving, say
-from common.run import STOP_SIGNALS, tick
+from common.run import tick
+from common.stopping import STOP_SIGNALS
 
 Header = Mapping[str, Any]  # of a message: JSON values
 

@@ -2,8 +2,8 @@
 
 import dataclasses
 import math
+import re
 import shlex
-import signal
 import threading
 import time
 import uuid
@@ -17,9 +17,10 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
-from common import cli, logs, run_folder, trust
+from common import cli, logs, machine, provenance, run_folder
 from common.checkpoint import (
     Checkpoint,
+    PartialWeights,
     Tensors,
     load_checkpoint,
     read_config,
@@ -31,10 +32,15 @@ from common.files import digest, write_json
 from common.flags import RunArgs
 from common.logs import MetricsLog, report_damage, save_curve
 from common.messages import progress_bar, say
-from common.trust import ScriptRecord
+from common.provenance import CodeRecord
+from common.stopping import StopSignals
 
-STOP_SIGNALS = tuple(number for number in signal.Signals if number.name in ("SIGINT", "SIGTERM", "SIGHUP"))
 _TRAINING_PER_SAVING = 60  # so that checkpoints which the clock paces cost under 2% of a run
+_MUST_BE_FINITE = re.compile(  # the losses and returns among the metrics. Any other is a diagnostic
+    r"^losses/(\w*loss|total|grad_norm|vision|encoder|generator|discriminator|memory)$|^charts/episodic_return$"
+)
+
+OnIteration = Callable[[dict[str, float]], object]  # gets an iteration's row of the log, and stops the run by True
 
 _Item = TypeVar("_Item")
 _under_way: ContextVar["Run | None"] = ContextVar("run", default=None)
@@ -50,14 +56,15 @@ class _Progress:
     step: int = 0
     seconds: float = 0.0  # in finished iterations, over all launches
     compile_seconds: float = 0.0  # from each launch to its first iteration
+    best_by_evaluation: bool = False  # and not by training episodes, which earlier weights played
     recent: list[tuple[float, int]] = field(default_factory=list)  # (mean score, episodes) of the last iterations
     best_score: float | None = None
     inputs: dict[str, str] = field(default_factory=dict)  # the digest of each file that the run learns from
     run_id: str | None = None  # as in config.json
     log_checksum: int | None = None  # of the rows of metrics.jsonl so far
     spaces: dict[str, Any] | None = None  # what `load_policy` must know of the environment
-    script: ScriptRecord | None = None  # the code that made the last iteration
-    earlier_scripts: list[ScriptRecord] = field(default_factory=list)  # other code that made earlier ones
+    script: CodeRecord | None = None  # the code that made the last iteration
+    earlier_scripts: list[CodeRecord] = field(default_factory=list)  # other code that made earlier ones
 
     @property
     def episodes(self) -> int:
@@ -80,7 +87,7 @@ def starting_weights(args: RunArgs, source: Path | None) -> Tensors | None:
         return None
     checkpoint = load_checkpoint(source, args.method)
     cli.check_against_source(args, source, checkpoint.settings)
-    return checkpoint.tensors
+    return PartialWeights(checkpoint.tensors) if args.load_partly else checkpoint.tensors
 
 
 def tick(share: float | None = None) -> None:
@@ -93,6 +100,12 @@ def advance(share: float) -> None:
     """Like `tick`, for a further share."""
     if run := _under_way.get():
         run.tick(run.share_done + share)
+
+
+def not_exact(reason: str) -> None:
+    """Tell the user why the resumed run will differ from an unbroken one."""
+    if machine.is_rank_zero():
+        say(f"Resuming is not exact: {reason}.")
 
 
 def compiling() -> AbstractContextManager[None]:
@@ -144,6 +157,7 @@ class Run:
         gather: Callable[[int], Iterable[int]] = lambda number: [number],
         inputs: Iterable[Path | None] = (),
         spaces: dict[str, Any] | None = None,
+        on_iteration: OnIteration | None = None,
     ) -> None:
         self.args = args
         self.directory = Path(args.run_dir or "runs")
@@ -161,10 +175,10 @@ class Run:
         self._gather = gather
         self._inputs = [Path(path) for path in inputs if path]
         self._spaces = spaces
-        self._script = trust.find_script(type(args))
+        self._code = provenance.record_of(type(args), getattr(args, "env_id", None))
+        self._on_iteration = on_iteration
         self._state_is_arrays = to_tensors is dict
         self._processes = 1
-        self._earlier_handlers: dict[int, Any] = {}
         self._run_id = ""
         self._bar_origin = 0
         self._scored = False  # the last iteration had a score of its own
@@ -172,7 +186,9 @@ class Run:
         self._progress = _Progress()
         self._saved_iteration: int | None = None
         self._next_save = math.inf  # in seconds of training, for checkpoints that the clock paces
-        self._signal: int | None = None
+        self._signals = StopSignals()
+        self._lock = threading.RLock()  # against the thread that saves a stuck run
+        self._pruned = False
         self._deadline = math.inf
         self._cleanup = ExitStack()
 
@@ -203,13 +219,13 @@ class Run:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None = None, *_: object) -> bool:
-        with self._cleanup:
+        with self._cleanup, self._lock:
             if kind in (None, _Stop) and hasattr(self, "_state"):
                 self._finish()
             elif hasattr(self, "_bar"):
                 self._save_after(error)
-        if kind is _Stop and self._signal is not None:
-            raise SystemExit(128 + self._signal)
+        if kind is _Stop and self._signals.received:
+            raise SystemExit(128 + self._signals.received)
         return kind is _Stop
 
     @property
@@ -233,7 +249,8 @@ class Run:
         if self._leader:
             self._write_config()
             self._open_log()
-        self._catch_signals()
+        patience = 5 if self._saves_alone else 60  # else only a tick of all processes leads to a checkpoint
+        self._cleanup.enter_context(self._signals.caught(self._save_while_stuck, patience))
         self._bar = progress_bar(
             total=count * steps_each, initial=progress.step, unit="step", unit_scale=True, smoothing=0, miniters=0,
             mininterval=0.5, disable=not self._leader,
@@ -253,17 +270,16 @@ class Run:
         """Move the bar to this share of the iteration under way, and leave the loop if asked to."""
         self.share_done = share
         self._show(self._progress.step + int(share * self._steps_each))
-        if any(self._gather(int(self._signal is not None or time.monotonic() > self._deadline))):
+        must_stop = self._signals.received or self._pruned or time.monotonic() > self._deadline
+        if any(self._gather(int(bool(must_stop)))):
             raise _Stop
 
     @contextmanager
     def compiling(self) -> Iterator[None]:
         """Python's handlers would wait for the compiler, so signals act as before the loop while all is saved."""
         began = time.monotonic()
-        with ExitStack() as undo:
-            if self._progress.iteration == (self._saved_iteration or 0):
-                for number, handler in self._earlier_handlers.items():
-                    undo.callback(signal.signal, number, signal.signal(number, handler))
+        all_is_saved = self._progress.iteration == (self._saved_iteration or 0)
+        with self._signals.released() if all_is_saved else nullcontext():
             yield
         seconds = time.monotonic() - began
         self._progress.compile_seconds += seconds
@@ -273,10 +289,17 @@ class Run:
 
     def record(self, state: Any, metrics: Mapping[str, float], work: int | None = None) -> None:
         """Log a finished iteration, and save a checkpoint if one is due. `work` replaces its steps in charts/SPS."""
-        progress = self._progress
         for tag, value in metrics.items():
-            if not math.isfinite(value):
+            if not math.isfinite(value) and (tag == self._score_tag or _MUST_BE_FINITE.search(tag)):
                 raise self._diverged(f"{tag} is {value}")
+        metrics = {tag: value for tag, value in metrics.items() if math.isfinite(value)}  # such as a mean of nothing
+        with self._lock:
+            self._record(state, metrics, work)
+        if self._on_iteration and self._leader:
+            self._pruned |= bool(self._on_iteration({"step": self._progress.step, **metrics}))
+
+    def _record(self, state: Any, metrics: Mapping[str, float], work: int | None) -> None:
+        progress = self._progress
         if self._state_is_arrays:  # any other state is costly to fetch, and is checked when it is saved
             self._checked_policy(self._to_tensors(state))
         seconds = time.monotonic() - self._iteration_began
@@ -302,8 +325,9 @@ class Run:
 
     def save(self) -> None:
         """Save the last recorded state now, ahead of long work that is no iteration."""
-        if not self.is_saved:
-            self._save()
+        with self._lock:
+            if not self.is_saved:
+                self._save()
 
     def add_picture(self, tag: str, picture: np.ndarray) -> None:
         """Show a picture in TensorBoard, at the step that the iteration under way will reach."""
@@ -340,7 +364,7 @@ class Run:
         progress, config = self._progress, read_config(self.directory)
         self._run_id = config.get("run_id") or progress.run_id or uuid.uuid4().hex
         if progress.iteration < self._count:  # a finished run stays the work of the code that made it
-            self._record_script()
+            self._record_code()
         if not config:
             self._write_config()  # so that a run killed while it compiles can be resumed
         report_damage(self.directory, progress.step, progress.log_checksum)
@@ -348,18 +372,16 @@ class Run:
             self.say(f"warning: {fault}. The next checkpoint becomes the best one")
             progress.best_score = None
 
-    def _record_script(self) -> None:
+    def _record_code(self) -> None:
         progress = self._progress
         before = progress.script if progress.iteration else None
-        progress.script = self._script.record if self._script else None
-        if self._script:
-            run_folder.keep_copy(self.directory, self._script)
-            trust.remember_script(self._script)
-        if before and before["sha256"] != (progress.script or {}).get("sha256"):
+        progress.script = self._code
+        provenance.keep_copies(self.directory, type(self.args))
+        if before and (changed := provenance.changed_files(before, self._code)):
             progress.earlier_scripts.append(before)
             self.say(
-                f"warning: the code differs from the {before['name']} that made the first {progress.step:,} steps. "
-                f"Each version is kept in {self.directory / 'script'}, and `plainrl plot` shows this run apart"
+                f"warning: the code differs from the {', '.join(changed)} that made the first {progress.step:,} steps. "
+                f"The scripts are kept in {self.directory / 'script'}, and `plainrl plot` shows this run apart"
             )
 
     def _check_inputs(self) -> None:
@@ -394,16 +416,6 @@ class Run:
         environment = getattr(self.args, "env_id", None)
         return f"{environment}: {title}" if environment else title
 
-    def _catch_signals(self) -> None:
-        def note(number: int, _: object) -> None:
-            self._signal = number
-
-        if threading.current_thread() is threading.main_thread():
-            for number in STOP_SIGNALS:
-                if number.name != "SIGHUP" or signal.getsignal(number) != signal.SIG_IGN:  # as nohup has it
-                    self._earlier_handlers[number] = signal.signal(number, note) or signal.SIG_DFL
-                    self._cleanup.callback(signal.signal, number, self._earlier_handlers[number])
-
     def _diverged(self, what: str) -> UserError:
         return UserError(
             f"{what} after step {self._progress.step}. Check the environment's observations and rewards, or start a "
@@ -418,11 +430,21 @@ class Run:
                 raise self._diverged(f"{name} is nan")
         return policy
 
+    @property
+    def _saves_alone(self) -> bool:
+        return self._processes == 1 or self._state_is_arrays
+
+    def _save_while_stuck(self) -> None:
+        """From another thread, just before the process ends. The main thread can record nothing after this."""
+        self._lock.acquire()
+        if self._saves_alone and not self.summary:
+            self.say("The iteration under way does not end, and is given up.")
+            self._finish()
+
     def _save_after(self, error: BaseException | None) -> None:
         """Save the last finished iteration, unless that needs other processes, which may never hear of this error."""
         self._bar.close()
-        alone = self._processes == 1 or self._state_is_arrays
-        if self._progress.iteration == 0 or not (alone or isinstance(error, UserError)):
+        if self._progress.iteration == 0 or not (self._saves_alone or isinstance(error, UserError)):
             return
         if not self.is_saved:
             try:
@@ -443,6 +465,7 @@ class Run:
         self._log.sync()
         progress.run_id = self._run_id
         progress.spaces = self._spaces
+        progress.best_by_evaluation = self._score_episodes == 1
         progress.log_checksum = self._log.checksum
         folder.mkdir(exist_ok=True)
         for leftover in folder.glob(".tmp*"):  # of a write that was killed

@@ -1,6 +1,5 @@
-"""A run folder: claiming it, checking what it holds before a run goes on in it, and its copies of the script."""
+"""A run folder: claiming it, and checking what it holds before a run goes on in it."""
 
-import re
 import tempfile
 import time
 from collections.abc import Mapping
@@ -13,10 +12,8 @@ from filelock import FileLock, Timeout
 from common import machine
 from common.checkpoint import Checkpoint, load_checkpoint, require_same_run, saved_settings
 from common.errors import UserError, flag, require
-from common.files import digest, replacing
 from common.flags import RunArgs, without_launch_flags
 from common.logs import read_metrics
-from common.trust import Script, ScriptRecord
 
 SHORTEST_GAP = 60.0  # seconds of training between two checkpoints that the clock paces
 _OUR_FILES = ("config.json", "metrics.jsonl", "checkpoints", "summary.json", "curve.png")
@@ -96,36 +93,9 @@ def _refuse_changes(args: RunArgs, settings: Mapping[str, Any], source: Path) ->
 
 def fault_of_best(run_dir: Path, method: str) -> str | None:
     """Why `eval` could not use the folder's best checkpoint."""
+    path = checkpoint_path(run_dir, "best")
     try:
-        load_checkpoint(run_dir, method)
+        require_same_run(path, load_checkpoint(path, method).progress, run_dir)
     except UserError as error:
         return str(error)
     return None
-
-
-# ---------------------------------------------------------------------------------------------------- the script
-
-
-def keep_copy(run_dir: Path, script: Script) -> None:
-    """Write script/NAME. Another version that lies there moves to a folder named after its digest."""
-    path = run_dir / "script" / script.name
-    if path.exists():
-        if path.read_bytes() == script.source:
-            return
-        earlier = _earlier_path(run_dir, script.name, digest(path))
-        earlier.parent.mkdir(exist_ok=True)
-        path.replace(earlier)
-    path.parent.mkdir(exist_ok=True)
-    with replacing(path) as scratch:
-        scratch.write_bytes(script.source)
-
-
-def kept_copy(run_dir: Path, record: ScriptRecord) -> Path | None:
-    """The run folder's copy of this version of a script, if it is there and intact."""
-    name = Path(record["name"]).name
-    places = run_dir / "script" / name, _earlier_path(run_dir, name, record["sha256"])
-    return next((path for path in places if path.is_file() and digest(path) == record["sha256"]), None)
-
-
-def _earlier_path(run_dir: Path, name: str, sha256: str) -> Path:
-    return run_dir / "script" / re.sub(r"\W", "", sha256)[:7] / name

@@ -36,6 +36,7 @@ def upgrade_checkpoint(header: Fields, tensors: Fields) -> None:
     if header["format"] == 1:
         _adopt_stock_scripts(header["progress"])
         _upgrade_method(header["settings"], tensors)
+        header["progress"]["best_by_evaluation"] = bool(header["settings"].keys() & {"k_episodes", "mixtures"})
         if spaces := header["progress"].get("spaces"):
             spaces["num_bits"] = spaces.pop("num_flags", 0)
             spaces.pop("input_scale", None)
@@ -50,6 +51,8 @@ def _adopt_stock_scripts(fields: Fields) -> None:
 
 def _upgrade_method(settings: Fields, tensors: Fields) -> None:
     """A method is known by a flag that only it has, since a user's copy may have renamed it."""
+    if "run_dir" in settings:
+        _add_missing(settings, load_partly=False)
     if "window_grad" in settings:
         _upgrade_ppo(settings, tensors)
     elif "k_episodes" in settings:

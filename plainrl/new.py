@@ -9,7 +9,7 @@ from pathlib import Path
 import tyro
 
 from common.errors import require
-from common.files import check_output_path
+from common.files import check_output_path, replacing
 from plainrl.scripts import HOME, SCRIPT_OF_METHOD, script_file
 
 _FIRST_IMPORT = "from common import cli"
@@ -39,7 +39,8 @@ def new(args: NewArgs) -> str:
 
     text = script_file(name).read_text(encoding="utf-8").replace(f"{name}.py", copy.name)
     text = text.replace(_FIRST_IMPORT, _path_to_checkout() + _PREAMBLE + _FIRST_IMPORT, 1)
-    copy.write_text(text, encoding="utf-8")
+    with replacing(copy) as scratch:
+        scratch.write_text(text, encoding="utf-8")
     return f"Wrote {copy}. Try it: python {shlex.quote(str(copy))} --preset smoke"
 
 

@@ -12,8 +12,7 @@ from common import trust
 from common.checkpoint import Checkpoint, checkpoint_file, load_checkpoint, peek_checkpoint
 from common.errors import UserError, require
 from common.files import digest
-from common.messages import say
-from common.run_folder import kept_copy
+from common.provenance import check_code, kept_copy, trusted_copy
 from plainrl.scripts import SCRIPT_OF_METHOD, script_file
 
 
@@ -25,6 +24,7 @@ def load_policy(path: Path, deterministic: bool, script_path: Path | None, optio
     require(method == checkpoint.method, f"{script.__file__} is no script of the method {checkpoint.method}")
     require(hasattr(script, "extras"), f"{script.__file__} offers no policy to call: use its `eval`")
     require(not options or hasattr(script, "Packer"), f"only a packing checkpoint takes {', '.join(options)}: drop it")
+    check_code(path, checkpoint._replace(settings={}), script.Args, other_script=True)  # the program has its own task
     if checkpoint.progress.get("spaces"):  # which are all that a policy needs of its environment
         checkpoint = checkpoint._replace(settings=trust.without_environment(checkpoint.settings))
     adapter = importlib.import_module(f"{script.extras.__name__}.policy")
@@ -39,18 +39,17 @@ def _script_of(checkpoint: Checkpoint, path: Path) -> ModuleType:
         return importlib.import_module(ours)
     require(record, f"{path} does not say which script made it: give script=, the file of that script")
 
-    trusted = trust.trusted_copy(record)
+    trusted = trusted_copy(record)
     name = trusted.name
     if os.path.isfile(trusted):
         for file in (*(Path(folder, name) for folder in (".", *sys.path)), trusted):
             if os.path.isfile(file) and digest(file) == record["sha256"]:
                 return _import_file(file)
     if ours and name == script_file(ours).name:
-        say(f"note: {path} was trained by another version of {name}. If that was an edited one, give it as script=")
         return importlib.import_module(ours)
 
     advice = "give script=, the file of that copy"
-    if kept := kept_copy(checkpoint_file(path).absolute().parent.parent, record):
+    if kept := kept_copy(checkpoint_file(path).absolute().parent.parent, name, record["sha256"]):
         advice += f". If you trust the run, its folder has one: script={str(kept)!r}"
     raise UserError(f"{path} was trained by a {name} that you have not trained with here: {advice}")
 

@@ -10,8 +10,8 @@ import numpy as np
 from common.checkpoint import read_config, read_progress, report_edits, require_same_run, saved_settings, scripts_of
 from common.errors import UserError, require
 from common.logs import learning_curve, plain_name, read_metrics, report_damage
+from common.provenance import CodeRecord
 from common.run_folder import checkpoint_path
-from common.trust import ScriptRecord
 
 
 class Method(NamedTuple):
@@ -47,7 +47,7 @@ class Panel(NamedTuple):
 class RunRecord:
     folder: Path
     method: str
-    scripts: list[ScriptRecord]  # each version of the code that trained it
+    scripts: list[CodeRecord]  # each version of the code that trained it
     seed: Any
     settings: dict[str, Any]  # the other flags that can change the curve
     panel: Panel
