@@ -4,6 +4,7 @@
     python es_world_models_mpi.py --preset cpu --env-id doom               learn to dodge fireballs, inside a dream
     python es_world_models_mpi.py --preset cpu --env-id mygame:Catch-v0    any Gymnasium environment
     python es_world_models_mpi.py eval --video drive.gif                   score and watch the bundled policy
+    plainrl new es_world_models_mpi my_idea.py                             start new work from a copy
 
 Vision (V) is a VAE that compresses a frame into a latent z. Memory (M) is an MDN-RNN that predicts the next z, and so
 can dream the game. A linear controller (C) acts on z and M's state, and an evolution strategy searches its weights.
@@ -36,12 +37,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from common.checkpoint import Tensors, named
+from common.checkpoint import Tensors
 from common.errors import import_optional, require
 from common.flags import Count, Fraction, Inherited, LaunchFlags, NonNegative, Positive, RunArgs, Seed, Size, Whole
-from common.messages import say
 from common.mpi_tools import RankPool, launch_ranks, must_launch_ranks
-from common.run import ticking
+from common.provenance import check_code
+from common.run import OnIteration, not_exact, ticking
+from common.torch_state import Resumable
 from common.torch_tools import pick_device, restore, snapshot
 from envs.pixels.catalog import workers_for
 from envs.pixels.game_pool import reset_games
@@ -852,8 +854,8 @@ def centred_ranks(fitness: np.ndarray) -> np.ndarray:
     return (first + last) / 2 / (len(fitness) - 1) - 0.5
 
 
-class Strategy(ABC):
-    """Maximises by `tell(candidates, fitness)` after `candidates = ask()`. Its whole state is its numpy attributes."""
+class Strategy(Resumable, ABC):
+    """Maximises by `tell(candidates, fitness)` after `candidates = ask()`. Each attribute is saved."""
 
     def __init__(self, args: Args, size: int) -> None:
         self.args = args
@@ -885,22 +887,15 @@ class Strategy(ABC):
         """Centre a search that has yet to begin on a trained controller."""
         self.mean = mean
 
-    def fall_back(self, best: np.ndarray) -> None:  # noqa: B027
+    def fall_back(self, best: np.ndarray) -> None:
         """Return to the best controller so far. `Cma` and `Genetic` never do."""
 
-    def forget_fitness(self) -> None:  # noqa: B027
+    def forget_fitness(self) -> None:
         """Drop any stored fitness, because M has changed. Only `Genetic` stores some."""
 
     def decay_sigma(self) -> None:
         decayed = self.sigma * self.args.sigma_decay
         self.sigma = np.where(self.sigma > self.args.sigma_limit, decayed, self.sigma)
-
-    def tensors(self) -> Tensors:
-        attributes = vars(self).items()
-        return {name: np.asarray(x) for name, x in attributes if isinstance(x, np.ndarray | np.generic)}
-
-    def load(self, tensors: Tensors) -> None:
-        vars(self).update({name: tensors[name] for name in self.tensors()})
 
 
 class Cma(Strategy):
@@ -911,6 +906,7 @@ class Cma(Strategy):
 
     costs: np.ndarray  # [generations, P]
     search: Any  # pycma's object
+    not_saved = ("search", "rng")
 
     def __init__(self, args: Args, size: int) -> None:
         super().__init__(args, size)
@@ -951,15 +947,15 @@ class Cma(Strategy):
         self.mean = mean
         self.restart()
 
-    def load(self, tensors: Tensors) -> None:
-        super().load(tensors)
+    def restore(self, saved: Tensors) -> None:
+        super().restore(saved)
         self.build_search()
         first_generation = int(self.generation) - len(self.costs)
         for generation, cost in enumerate(self.costs, first_generation):
             candidates = self.sample(make_rng(self.args.seed, "candidates", generation))
             self.search.tell(list(candidates), cost.tolist())
         if not np.allclose(self.search.mean, self.mean):  # other rounding gave other candidates for the same costs
-            say("Resuming is not exact: this machine or pycma rounds differently. CMA keeps its mean and sigma only.")
+            not_exact("this machine or pycma rounds differently. CMA keeps its mean and sigma only")
             self.restart()
 
 
@@ -1065,8 +1061,10 @@ STRATEGIES: dict[str, type[Strategy]] = {"cma": Cma, "ga": Genetic, "pepg": Pepg
 # ------------------------------------------------------------------------------------------------------- train state
 
 
-class TrainState:
-    """All that resuming needs. Random numbers follow from the seed and from counters, so no generator is kept."""
+class TrainState(Resumable):
+    """Each attribute is saved. Random numbers follow from the seed and from counters, so no generator is kept."""
+
+    not_saved = ("best_agent",)
 
     def __init__(self, args: Args, agent: Agent) -> None:
         self.agent = agent
@@ -1081,23 +1079,11 @@ class TrainState:
         if args.load_model:
             self.es.start_at(agent.controller.weights.double().cpu().numpy())
 
-    def snapshot(self) -> Tensors:
-        """A copy for checkpoints, since training changes the state in place. `eval` reads "params"."""
-        return snapshot(
-            agent=self.agent,
-            params=self.best_agent or self.agent,
-            adam={"vision": self.vision_optimizer, "memory": self.memory_optimizer},
-            strategy=self.es.tensors(),
-            step_cap=self.step_cap,
-            best_score=self.best_score,
-        )
+    def save(self) -> dict[str, np.ndarray]:
+        return super().save() | snapshot(params=self.best_agent or self.agent)  # which `eval` reads
 
-    def load(self, saved: Tensors) -> None:
-        restore(saved, agent=self.agent)
-        restore(named(saved, "adam/"), vision=self.vision_optimizer, memory=self.memory_optimizer)
-        self.es.load(named(saved, "strategy/"))
-        self.step_cap = int(saved["step_cap"])
-        self.best_score = float(saved["best_score"])
+    def restore(self, saved: Tensors) -> None:
+        super().restore(saved)
         if self.best_score > -math.inf:
             self.best_agent = copy.deepcopy(self.agent).cpu()
             restore(saved, params=self.best_agent)
@@ -1127,7 +1113,7 @@ def collect_rollouts(run: StagedRun, ranks: RankPool, state: TrainState, dataset
     for numbers in run.stage("collect", plan.collect):
         results = collect(state.agent.args, ranks, state.es, numbers, dataset.folder)
         metrics = describe("collect/return", results["return"])
-        run.record(state.snapshot(), metrics, work=int(results["length"].sum()))
+        run.record(state.save(), metrics, work=int(results["length"].sum()))
 
 
 def set_learning_rate(args: Args, optimizer: torch.optim.Adam, rate: float, progress: float) -> None:
@@ -1165,7 +1151,7 @@ def train_vae(run: StagedRun, state: TrainState, dataset: Dataset, plan: Schedul
             mark_finished(state.agent, "vision")
             optimizer.state.clear()  # V trains no more, so checkpoints can do without Adam's moments
         metrics = vision_metrics(run, vae, dataset, history, iteration, is_last)
-        run.record(state.snapshot(), metrics, work=len(frames))
+        run.record(state.save(), metrics, work=len(frames))
 
 
 def encode_rollouts(run: StagedRun, ranks: RankPool, state: TrainState, dataset: Dataset, plan: Schedule) -> None:
@@ -1175,7 +1161,7 @@ def encode_rollouts(run: StagedRun, ranks: RankPool, state: TrainState, dataset:
         dataset.ensure_frames(numbers)
         results = ranks.map(encode_episodes, numbers, task_size=1, folder=dataset.folder)
         num_frames = int(results["length"].sum())
-        run.record(state.snapshot(), {"encode/frames": num_frames}, work=num_frames)
+        run.record(state.save(), {"encode/frames": num_frames}, work=num_frames)
 
 
 def train_mdn_rnn(run: StagedRun, state: TrainState, dataset: Dataset, plan: Schedule) -> None:
@@ -1214,7 +1200,7 @@ def train_mdn_rnn(run: StagedRun, state: TrainState, dataset: Dataset, plan: Sch
             memory.starts.choose(memory, dataset, plan.round)  # store the frames from which dreams begin
             mark_finished(state.agent, "memory")
         metrics = memory_metrics(memory, dataset, history, updates, is_last)
-        run.record(state.snapshot(), metrics, work=int(total_steps))
+        run.record(state.save(), metrics, work=int(total_steps))
 
 
 def evolve_controller(run: StagedRun, ranks: RankPool, state: TrainState, dataset: Dataset, plan: Schedule) -> None:
@@ -1244,7 +1230,7 @@ def evolve_controller(run: StagedRun, ranks: RankPool, state: TrainState, datase
         is_first_or_last = generation in (0, args.generations - 1)
         if is_first_or_last or (generation + 1) % args.eval_every == 0:
             metrics |= validate_controller(args, ranks, state)
-        run.record(state.snapshot(), metrics, work=int(lengths.sum()))
+        run.record(state.save(), metrics, work=int(lengths.sum()))
 
 
 def generation_seeds(args: Args, generation: int) -> np.ndarray:  # [P, E]
@@ -1311,10 +1297,10 @@ def make_agent(args: Args) -> Agent:
     return agent.to(pick_device(args.device))
 
 
-def train(args: Args) -> dict[str, Any]:
+def train(args: Args, on_iteration: OnIteration | None = None) -> dict[str, Any]:
     """Train, or resume, and return the run's summary. Under your own mpiexec it returns on rank 0 only."""
     args = fit_to_game(cli.with_saved_flags(args))  # a game that shows vectors, not frames, gets --vision none
-    if must_launch_ranks(workers_for(args.game, args.num_workers)):
+    if must_launch_ranks(workers_for(args.game, args.num_workers), on_iteration):
         require_disk_space(args)  # without waiting for the ranks to start
         return launch_ranks(train, args, args.num_workers)  # mpiexec calls `train` again, on every rank
 
@@ -1322,14 +1308,14 @@ def train(args: Args) -> dict[str, Any]:
     with open_ranks(Agent, Args) as ranks:
         check_training(args, Agent, ranks.size)
         state = TrainState(args, make_agent(args))
-        with open_staged_run(args, ranks.size) as run:
+        with open_staged_run(args, ranks.size, on_iteration) as run:
             if run.saved:
-                state.load(run.saved)
+                state.restore(run.saved)
             # The episodes lie on disk. If a file is missing, the data set makes it again with these two functions.
             dataset = Dataset(run, ranks, state.agent, partial(collect, args, ranks, state.es), encode_episodes)
 
             # One round, or with --round-generations several (section 5), in which C collects more and M trains on.
-            for plan in run.rounds(state.snapshot()):
+            for plan in run.rounds(state.save()):
                 collect_rollouts(run, ranks, state, dataset, plan)
                 train_vae(run, state, dataset, plan)
                 encode_rollouts(run, ranks, state, dataset, plan)
@@ -1345,6 +1331,7 @@ def evaluate(args: EvalArgs) -> dict[str, Any]:
     agent: Agent = agent_to_evaluate(args, Agent, Args)
     if must_launch_ranks(workers_for(agent.args.game, args.num_workers)):
         return launch_ranks(evaluate, args, args.num_workers)
+    edits = check_code(args.checkpoint, Args, args.other_script)  # since the training
 
     seeds = episode_seeds(args.seed, "test", args.episodes)
     reference = not args.fast_frames  # the game's own renderer, where training has a faster one
@@ -1359,7 +1346,7 @@ def evaluate(args: EvalArgs) -> dict[str, Any]:
         scores = report(args, agent, results)
         if args.video:
             extras.record_video(args.video, agent, seeds[0], rollout, dream, args.policy, reference)
-    return scores
+    return scores | edits
 
 
 def main() -> None:

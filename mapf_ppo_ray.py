@@ -4,6 +4,7 @@
     python mapf_ppo_ray.py --preset cpu                  train on a laptop, with our small network in place of this one
     python mapf_ppo_ray.py eval --video play.gif         score and watch the bundled policy
     python mapf_ppo_ray.py eval --map M.map --scen S.scen --num-agents 32 --search --plan plan.txt
+    plainrl new mapf_ppo_ray my_idea.py                  start new work from a copy
 
 All agents share one network. Each is given a partner: the agent whose route crosses its own most. The upper policy
 picks a social value orientation (SVO), one of ten levels from selfish to prosocial, which says how much the partner's
@@ -35,10 +36,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from common import flags, machine
-from common.checkpoint import Tensors, load_checkpoint, named
+from common.checkpoint import Tensors, load_checkpoint
 from common.flags import Count, Device, Fraction, Inherited, NonNegative, Positive, RunArgs, Size, Whole
+from common.provenance import check_code
 from common.ray_tools import Cluster, prepare_worker
-from common.run import Run, starting_weights, ticking
+from common.run import OnIteration, starting_weights, ticking
+from common.torch_state import Resumable
 from common.torch_tools import pick_device, restore, seeded, snapshot, threads
 from envs.mapf.baselines import Policy
 from envs.mapf.episodes import Episodes
@@ -181,10 +184,9 @@ class EvalArgs(extras.EvalArgs):  # which brings --policy, --map, --scen, --sear
     """Score a policy, solve an instance, or validate a plan. Prints JSON."""
 
     checkpoint: Path | None = None
-    """checkpoint to evaluate, or a run folder for its best one; by default the bundled policy"""
+    """checkpoint to evaluate, or a run folder for its last weights; by default the bundled policy"""
     sample: bool = True
-    """sample the actions from the policy, which breaks deadlocks, rather than take the most likely ones.
-    A search always tries the most likely one first"""
+    """sample the actions from the policy, which breaks deadlocks, rather than take the most likely ones"""
     device: Device = "auto"
     """kind of device to run the network on; auto takes a CUDA GPU, or else the CPU, also on a Mac"""
 
@@ -812,40 +814,36 @@ def annealed_learning_rate(args: Args, iteration: int) -> float:
 # ------------------------------------------------------------------------------------------------------- training
 
 
-def train(args: Args) -> dict[str, Any]:
+@dataclass
+class TrainState(Resumable):
+    """Each field is saved. Random numbers follow from the seed and from counters, so no generator is kept."""
+
+    policy = "network"
+    network: ActorCritic
+    optimizer: torch.optim.Adam
+    tasks: list[Tensors]  # each task's worlds, between two rollouts
+
+
+def train(args: Args, on_iteration: OnIteration | None = None) -> dict[str, Any]:
     """Train, or resume, and return the run's summary."""
     args = cli.with_saved_flags(args)  # those of --resume and --load-model
     device = pick_device(args.device)
     cluster = extras.plan_cluster(args, ActorCritic, device, script=__file__)  # refuses a run that would not fit
     network = build_network(args, starting_weights(args, args.load_model)).to(device)
     optimizer = torch.optim.Adam(network.named_parameters(), args.learning_rate, fused=True)
-    task_states: list[Tensors] = [{} for _ in range(args.num_tasks)]
-    run = Run(
-        args,
-        iterations=args.num_iterations,
-        steps_each=args.iteration_steps,
-        score_tag="charts/success_rate",
-        score_episodes=2000,
-        inputs=args.generator.files,
-    )
-    with cluster, run, threads(args.num_threads or machine.default_threads()):
+    state = TrainState(network, optimizer, tasks=[{} for _ in range(args.num_tasks)])
+    with cluster, extras.make_run(args, on_iteration) as run, threads(args.num_threads or machine.default_threads()):
         workers = start_workers(args, cluster)
         run.say(f"Updates run on the {device}. The simulator compiles the first time, for about half a minute...")
         if run.saved:
-            restore(run.saved, params=network, optimizer=optimizer)
-            task_states = [named(run.saved, f"tasks/{task}/") for task in range(args.num_tasks)]
-        state = snapshot(params=network, optimizer=optimizer, tasks=task_states)  # what a stopped run saves
-
-        for iteration in run.iterations(state):
-            results = collect_rollouts(cluster, workers, network, task_states, iteration)
-            task_states = [result.task_state for result in results]
+            state.restore(run.saved)
+        for iteration in run.iterations(state.save()):
+            results = collect_rollouts(cluster, workers, network, state.tasks, iteration)
+            state.tasks = [result.task_state for result in results]
             batch = tree_map(lambda *arrays: np.concatenate(arrays), *(result.batch for result in results))
-
             metrics = ppo_update(args, network, optimizer, batch, iteration)
-
             metrics |= extras.rollout_charts(batch.steps, [result.episodes for result in results])
-            state = snapshot(params=network, optimizer=optimizer, tasks=task_states)
-            run.record(state, metrics)
+            run.record(state.save(), metrics)
     return run.summary
 
 
@@ -864,14 +862,15 @@ def make_policy(args: Args, network: ActorCritic, sample: bool) -> Policy:
 
 
 def evaluate(args: EvalArgs) -> dict[str, Any]:
+    edits = check_code(args.checkpoint, Args, args.other_script)  # since the training
     checkpoint = load_checkpoint(args.checkpoint or args.bundled_policy, Args.method)
     train_args = Args.from_settings(checkpoint.settings)
     policy = None
     if args.runs_network:
         network = build_network(train_args, checkpoint.tensors).to(pick_device(args.device))
-        policy = make_policy(train_args, network, sample=args.sample and not args.searches)
+        policy = make_policy(train_args, network, sample=args.sample)
     defaults = train_args if args.checkpoint else Args(preset="cpu")  # a bundled policy's last maps may be tiny
-    return extras.run_evaluation(args, defaults.generator, train_args.rules, policy)
+    return extras.run_evaluation(args, defaults.generator, train_args.rules, policy) | edits
 
 
 def main() -> None:

@@ -4,6 +4,7 @@
     python meta_rl_amago_style.py --preset gym --env-id Pendulum-v1     any Gymnasium environment
     python meta_rl_amago_style.py eval --video play.gif --plot k.png    score and watch the bundled policy
     torchrun --nproc-per-node 2 meta_rl_amago_style.py                  share each update among processes (ranks)
+    plainrl new meta_rl_amago_style my_idea.py                          start new work from a copy
 
 A trial is several attempts (episodes) at one hidden task, by default a frozen lake. A causal sequence model reads the
 trial so far, and an off-policy actor-critic maximises the return of the whole trial, so that the agent learns to
@@ -38,10 +39,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils import parametrize
 
-from common.checkpoint import BUNDLED_POLICIES, Tensors, load_checkpoint, named
+from common.checkpoint import BUNDLED_POLICIES, Tensors, load_checkpoint
 from common.flags import Count, Device, Fraction, Inherited, NetworkFlags, NonNegative, Positive, RunArgs, Size, Whole
-from common.run import starting_weights, ticking
-from common.torch_tools import pick_device, restore, seeded, snapshot, to_floats, upload
+from common.provenance import check_code
+from common.run import OnIteration, starting_weights, ticking
+from common.torch_state import Resumable
+from common.torch_tools import pick_device, restore, seeded, to_floats, upload
 from common.torchrun import Ranks, sum_gradients_over_ranks, sum_over_ranks, torchrun_ranks
 from envs.trial_rows import TrialShape
 from envs.trials import Trials, require_finite_policy
@@ -1237,12 +1240,14 @@ def train_on_replay(
 # ------------------------------------------------------------------------------------------------------- training
 
 
-class TrainState(NamedTuple):
-    """All that resuming needs. Random numbers follow from the seed and the epoch, so no generator is kept."""
+@dataclass
+class TrainState(Resumable):
+    """Each field is saved. Random numbers follow from the seed and the epoch, so no generator is kept."""
 
+    policy = "agent"
     agent: Agent
     optimizer: torch.optim.AdamW
-    replay_buffer: ReplayBuffer
+    replay_buffer: ReplayBuffer  # which has files of its own
     trials: Trials
 
 
@@ -1258,44 +1263,28 @@ def make_train_state(args: Args, ranks: Ranks) -> TrainState:
     )
 
 
-def take_snapshot(state: TrainState) -> Tensors:
-    """A copy for checkpoints, since training changes the state in place. The replay buffer has files of its own."""
-    return snapshot(
-        params=state.agent,
-        optimizer=state.optimizer,
-        replay=state.replay_buffer.save(),
-        trials=state.trials.save(),
-    )
-
-
-def restore_snapshot(state: TrainState, saved: Tensors, not_exact: Callable[[str], None]) -> None:
-    """Undo `take_snapshot`. `not_exact` is told each reason why the run will differ from an unbroken one."""
-    restore(saved, extras.SHAPE_ADVICE, params=state.agent, optimizer=state.optimizer)
-    state.replay_buffer.restore(named(saved, "replay/"), not_exact)
-    if not state.trials.restore(named(saved, "trials/")):
-        not_exact("the environment does not repeat an episode from the same seed and actions")
-
-
-def train(args: Args) -> dict[str, Any]:
+def train(args: Args, on_iteration: OnIteration | None = None) -> dict[str, Any]:
     """Train, or resume, and return the run's summary. All ranks play the same trials, and they share each batch."""
     args = cli.with_saved_flags(args)
     with torchrun_ranks(args.device, args.num_threads) as ranks:
         state = make_train_state(args, ranks)
-        agent, optimizer, replay_buffer, trials = state
-        with closing(trials), extras.ReplayRun(args, ranks, replay_buffer) as run:
+        agent = state.agent
+        replay_buffer = state.replay_buffer
+        trials = state.trials
+        with closing(trials), extras.ReplayRun(args, ranks, replay_buffer, on_iteration) as run:
             if run.saved:
-                restore_snapshot(state, run.saved, run.not_exact)
-            for epoch in run.iterations(take_snapshot(state)):
+                state.restore(run.saved)
+            for epoch in run.iterations(state.save()):
                 rng = np.random.default_rng([args.seed, 2, epoch])  # the 2 keeps it apart from `make_trials`
                 torch.manual_seed(int(rng.integers(2**62)) + ranks.rank)  # for dropout and the critic subsets
 
                 finished = collect_trials(agent, trials, epoch, rng)
                 replay_buffer.add(epoch, finished)
-                metrics = train_on_replay(agent, optimizer, replay_buffer, epoch, rng, ranks)
+                metrics = train_on_replay(agent, state.optimizer, replay_buffer, epoch, rng, ranks)
 
                 metrics |= extras.rollout_metrics(finished, current_epsilon(args, epoch, trials))
                 metrics |= extras.evaluate_if_due(args, epoch, metrics, partial(RolloutPolicy, agent))
-                run.record(take_snapshot(state), metrics)
+                run.record(state.save(), metrics)
     return run.summary
 
 
@@ -1304,11 +1293,12 @@ def train(args: Args) -> dict[str, Any]:
 
 def evaluate(args: EvalArgs) -> dict[str, Any]:
     """Score the checkpoint's policy, or a baseline, in the checkpoint's environment."""
+    edits = check_code(args.checkpoint, Args, args.other_script)  # since the training
     checkpoint = load_checkpoint(args.checkpoint or BUNDLED_POLICIES / "meta_rl_lake.safetensors", Args.method)
     train_args = extras.training_args(Args, checkpoint, args)
     agent = make_agent(train_args, train_args.task.shape(), checkpoint.tensors)
     agent.to(pick_device(args.device))
-    return extras.score(args, train_args.task, partial(RolloutPolicy, agent))
+    return extras.score(args, train_args.task, partial(RolloutPolicy, agent)) | edits
 
 
 def main() -> None:

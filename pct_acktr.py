@@ -3,6 +3,7 @@
     python pct_acktr.py --preset cpu                                              train on a laptop
     python pct_acktr.py eval --compare                                            rank the policy and the heuristics
     python pct_acktr.py eval --items boxes.csv --bin 120 80 150 --plan plan.csv   pack your own boxes
+    plainrl new pct_acktr my_idea.py                                              start new work from a copy
 
 A state is a tree. Its internal nodes are the placed boxes, and its leaves the places where the current box could go.
 An attention network reads all nodes and points at a leaf. `train_step` is one update of ACKTR.
@@ -30,12 +31,14 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from common import machine
-from common.checkpoint import Tensors, named
+from common.checkpoint import Tensors
 from common.errors import require
 from common.flags import Count, Device, Fraction, NetworkFlags, NonNegative, Positive, Size, Steps, TaskFlags, Whole
 from common.messages import say
-from common.run import Run, starting_weights
-from common.torch_tools import pick_device, restore, seeded, snapshot, to_floats, upload
+from common.provenance import check_code
+from common.run import OnIteration, Run, starting_weights
+from common.torch_state import Resumable
+from common.torch_tools import pick_device, restore, seeded, to_floats, upload
 from envs.packing.episodes import Chooser, Decision, PackingVectorEnv, Step, leaf_chooser
 from envs.packing.simulator import Nodes
 from extras import pct as extras
@@ -170,7 +173,7 @@ class Args(extras.Args, NetworkArgs, TaskArgs):
 # ---------------------------------------------------------------------------------------------------- environment
 
 
-def make_envs(args: Args, saved: Tensors | None = None) -> PackingVectorEnv:
+def make_envs(args: Args) -> PackingVectorEnv:
     """B bins that reset themselves. `args.rules` gathers the flags of the tree, and `args.task` those of `TaskArgs`.
 
     The compiled simulator (envs/packing/simulator.py, where `_describe` makes the features) builds each tree anew:
@@ -188,7 +191,7 @@ def make_envs(args: Args, saved: Tensors | None = None) -> PackingVectorEnv:
     Action: the index of a leaf.
     Reward: 10 * the box's volume / the bin's volume. An episode ends when the next box has no leaf.
     """
-    return PackingVectorEnv(args.num_envs, args.rules, args.task.source(), args.seed, saved)
+    return PackingVectorEnv(args.num_envs, args.rules, args.task.source(), args.seed)
 
 
 # ---------------------------------------------------------------------------------------------------------- model
@@ -378,13 +381,15 @@ def zero_factor(size: int, like: Tensor) -> KroneckerFactor:
     return KroneckerFactor(like.new_zeros(size, size), like.new_zeros(size), torch.eye(size).to(like))
 
 
-class KFAC:
+class KFAC(Resumable):
     """Natural gradients in a trust region (Martens and Grosse 2015; Wu et al. 2017, section 3).
 
     The Fisher matrix of a layer with inputs a and output gradients g is taken to be the Kronecker product G (x) A,
     where A = E[a a^T] and G = E[g g^T]. A bias is a block of its own, with the input 1.
     Only `nn.Linear` is trained. Each must take [rows, features], and feed the policy or the value in `fisher_loss`.
     """
+
+    not_saved = ("layers",)
 
     def __init__(self, network: nn.Module, args: Args) -> None:
         self.args = args
@@ -397,17 +402,6 @@ class KFAC:
         self.a = {name: zero_factor(layer.in_features, layer.weight) for name, layer in self.layers.items()}
         self.g = {name: zero_factor(layer.out_features, layer.weight) for name, layer in self.layers.items()}
         self.velocity = {name: torch.zeros_like(weight) for name, weight in network.named_parameters()}
-
-    @property
-    def state(self) -> dict[str, Tensor]:
-        """All that changes, under its name in checkpoints."""
-        state = {f"{name}/momentum": velocity for name, velocity in self.velocity.items()}
-        for name in self.layers:
-            for key, factor in [(f"{name}/A", self.a[name]), (f"{name}/G", self.g[name])]:
-                state[key] = factor.matrix
-                state[f"{key}/values"] = factor.eigenvalues
-                state[f"{key}/vectors"] = factor.eigenvectors
-        return state
 
     @contextmanager
     def tracing(self) -> Iterator[list[LayerCall]]:
@@ -497,16 +491,16 @@ def sum_of_outer_products(matrices: list[Tensor]) -> Tensor:
     return torch.stack([matrix.T @ matrix for matrix in matrices]).sum(0)
 
 
-class Adam:
-    """The optimiser of --optimizer a2c, with the same `step` and `state` as KFAC."""
+class Adam(Resumable):
+    """The optimiser of --optimizer a2c, with the same `step` as KFAC."""
 
     def __init__(self, network: nn.Module, args: Args) -> None:
         self.args = args
-        self.state = torch.optim.Adam(network.named_parameters(), fused=True)
+        self.adam = torch.optim.Adam(network.named_parameters(), fused=True)
 
     def step(self, update: int, scale: float) -> float:
-        self.state.param_groups[0]["lr"] = scale * self.args.adam_learning_rate
-        self.state.step()
+        self.adam.param_groups[0]["lr"] = scale * self.args.adam_learning_rate
+        self.adam.step()
         return 1.0  # no trust region shortens the step
 
 
@@ -559,9 +553,11 @@ def collect_rollout(args: Args, network: Network, envs: PackingVectorEnv, rng: n
 # --------------------------------------------------------------------------------------------------------- update
 
 
-class TrainState(NamedTuple):
-    """All that resuming needs. Random numbers follow from the seed and from counters, so no generator is kept."""
+@dataclass
+class TrainState(Resumable):
+    """Each field is saved. Random numbers follow from the seed and from counters, so no generator is kept."""
 
+    policy = "network"
     network: Network
     optimizer: KFAC | Adam
     envs: PackingVectorEnv
@@ -607,23 +603,12 @@ def train_step(args: Args, state: TrainState, update: int) -> tuple[Batch, dict[
 # ------------------------------------------------------------------------------------------------------- training
 
 
-def make_train_state(args: Args, network: Network, saved: Tensors | None = None) -> TrainState:
-    """A new state, or the one in a `saved` snapshot."""
+def make_train_state(args: Args, network: Network) -> TrainState:
     optimizer = KFAC(network, args) if args.optimizer == "acktr" else Adam(network, args)
-    if saved:
-        restore(saved, params=network, optimizer=optimizer.state)
-        envs = make_envs(args, named(saved, "episodes/"))
-    else:
-        envs = make_envs(args)
-    return TrainState(network=network, optimizer=optimizer, envs=envs)
+    return TrainState(network=network, optimizer=optimizer, envs=make_envs(args))
 
 
-def take_snapshot(state: TrainState) -> Tensors:
-    """A copy for checkpoints, since training changes the state in place."""
-    return snapshot(params=state.network, optimizer=state.optimizer.state, episodes=state.envs.tensors())
-
-
-def train(args: Args) -> dict[str, Any]:
+def train(args: Args, on_iteration: OnIteration | None = None) -> dict[str, Any]:
     """Train, or resume, and return the run's summary."""
     args = cli.with_saved_flags(args)  # those of --resume and --load-model
     device = pick_device(args.device)
@@ -632,16 +617,18 @@ def train(args: Args) -> dict[str, Any]:
     extras.require_memory(args, log.eval_sequences, device)
     network = make_network(args, device, starting_weights(args, args.load_model))
 
-    run = Run(args, args.num_iterations, args.iteration_steps, score_tag="charts/utilisation", inputs=args.task.files)
-    with run:
+    options: dict[str, Any] = dict(score_tag="charts/utilisation", inputs=args.task.files, on_iteration=on_iteration)
+    with Run(args, args.num_iterations, args.iteration_steps, **options) as run:
         run.say(f"Setting {args.setting} on the {device}. The simulator compiles the first time, for about a minute...")
-        state = make_train_state(args, network, run.saved)
-        for iteration in run.iterations(take_snapshot(state)):  # this snapshot is saved if iteration 0 fails
+        state = make_train_state(args, network)
+        if run.saved:
+            state.restore(run.saved)
+        for iteration in run.iterations(state.save()):  # this snapshot is saved if iteration 0 fails
             for update in range(iteration * args.log_every, (iteration + 1) * args.log_every):
                 batch, metrics = train_step(args, state, update)
                 log.add(batch, metrics)
             row = log.row(iteration, network, greedy(network))  # now and then with a score on held-out sequences
-            run.record(take_snapshot(state), row)
+            run.record(state.save(), row)
     return run.summary
 
 
@@ -682,8 +669,9 @@ def load_greedy_policy(args: EvalArgs) -> tuple[Args, Chooser]:
 
 def evaluate(args: EvalArgs) -> dict[str, Any]:
     """The mean utilisation of the greedy policy on held-out sequences, or its plan for a file of boxes."""
+    edits = check_code(args.checkpoint, Args, args.other_script)  # since the training
     trained, policy = load_greedy_policy(args)
-    return extras.evaluate_policy(args, trained.task, trained.rules, policy)
+    return extras.evaluate_policy(args, trained.task, trained.rules, policy) | edits
 
 
 class Packer(extras.OnlinePacker):

@@ -291,8 +291,11 @@ _SCRIPT_MODULE = "__mpi_rank__"  # what the script is called in a rank that was 
 _SECONDS_TO_SAVE = 15  # for rank 0, once the job is broken
 
 
-def must_launch_ranks(num_workers: int | None) -> bool:
+def must_launch_ranks(num_workers: int | None, on_iteration: object = None) -> bool:
     """Whether several ranks are wanted, by default one per core, and this process is not yet one of them."""
+    if on_iteration and not _is_in_job():
+        require((num_workers or 1) == 1, "on_iteration cannot be sent to other processes: give num_workers=1")
+        return False
     return not _is_in_job() and (num_workers or machine.cores()) > 1
 
 

@@ -11,10 +11,10 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from common.checkpoint import Checkpoint, checkpoint_file, load_checkpoint
+from common.checkpoint import checkpoint_file, peek_checkpoint
 from common.errors import require
 from common.files import digest, replacing
-from common.machine import cache_dir
+from common.machine import cache_dir, is_rank_zero
 from common.messages import say
 
 _HOME = Path(__file__).resolve().parents[1]
@@ -127,14 +127,14 @@ def changed_files(before: CodeRecord, now: CodeRecord | None) -> dict[str, str]:
     return changed
 
 
-def load_trained(path: Path, args_type: Any, other_script: bool) -> tuple[Checkpoint, dict[str, Any]]:
-    """A checkpoint to score, and the entry for the result that names any code which was edited since its training."""
-    checkpoint = load_checkpoint(path, args_type.method)
-    return checkpoint, check_code(path, checkpoint, args_type, other_script)
+def check_code(path: Path | None, args_type: Any, other_script: bool = False) -> dict[str, Any]:
+    """Name the code that was edited since it trained this checkpoint, on stderr and as an entry for the result.
 
-
-def check_code(path: Path, checkpoint: Checkpoint, args_type: type, other_script: bool) -> dict[str, Any]:
-    """Refuse the run of a script with another name, unless `other_script`. The bundled policies record none."""
+    The run of a script with another name is refused, unless `other_script`. The bundled policies record no code.
+    """
+    checkpoint = peek_checkpoint(path) if path else None
+    if not path or not checkpoint or checkpoint.method != args_type.method:  # loading it will say what is wrong
+        return {}
     trained = checkpoint.progress.get("script")
     if not trained:
         return {}
@@ -146,7 +146,7 @@ def check_code(path: Path, checkpoint: Checkpoint, args_type: type, other_script
         kept = f" (a copy is kept at {copies[trained['name']]})" if copies[trained["name"]] else ""
         advice = f"use that script{kept}, or give --other-script to score it with this one's code"
         require(other_script, f"{path} was trained by {trained['name']}, not by {now['name']}: {advice}")
-    for name, copy in copies.items():
+    for name, copy in copies.items() if is_rank_zero() else ():
         say(f"warning: the code differs from the {name} that trained {path}" + (f", kept at {copy}" if copy else ""))
     return {"edited_since_training": {name: copy and str(copy) for name, copy in copies.items()}} if copies else {}
 

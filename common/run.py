@@ -237,10 +237,6 @@ class Run:
         if self._leader:
             say(message)
 
-    def not_exact(self, reason: str) -> None:
-        """Tell the user why the resumed run will differ from an unbroken one."""
-        self.say(f"Resuming is not exact: {reason}.")
-
     def iterations(self, state: Any) -> Iterator[int]:
         """Count the iterations that are left. The time until here is reported as start-up."""
         progress, count, steps_each = self._progress, self._count, self._steps_each
@@ -390,7 +386,7 @@ class Run:
         if saved and list(saved.values()) != list(found.values()):  # files that have only moved change nothing
             for name in saved | found:
                 if found.get(name) != saved.get(name):
-                    self.not_exact(f"{name} has changed since the checkpoint")
+                    self.say(f"Resuming is not exact: {name} has changed since the checkpoint.")
         self._progress.inputs = found
 
     def _write_config(self) -> None:

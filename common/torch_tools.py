@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from common import machine
-from common.checkpoint import Tensors, named, require_shapes
+from common.checkpoint import Tensors, named, require_shapes, weights_to_load
 
 _ALIGNMENT = 64  # bytes; a GPU's kernels read aligned memory faster
 
@@ -102,10 +102,9 @@ def restore(saved: Tensors, advice: str = "use the script that made it", **parts
             _restore_optimizer(part, arrays, advice)
             continue
         targets = _members(part)
-        require_shapes(arrays, targets, advice)
         with torch.no_grad():
-            for key, target in targets.items():
-                target.copy_(torch.tensor(arrays[key]))
+            for key, array in weights_to_load(arrays, targets, advice).items():
+                targets[key].copy_(torch.tensor(array))
 
 
 def _members(part: Any) -> Mapping[Any, Any]:

@@ -63,6 +63,7 @@ def _upgrade_method(settings: Fields, tensors: Fields) -> None:
         _upgrade_world_models(settings, tensors)
     elif "leaf_holder" in settings:
         _add_missing(settings, outlook=False)
+        _rename(tensors, _PACKING_NAMES)
 
 
 def _add_missing(settings: Fields, **values: Any) -> None:
@@ -96,6 +97,7 @@ def _upgrade_ppo(settings: Fields, tensors: Fields) -> None:
 
 
 _META_RL_NAMES = {
+    "^replay/": "replay_buffer/",
     r"^params/input_norm\.": "params/inputs.norm.",
     r"^params/picture_encoders\.": "params/inputs.picture_encoders.",
     r"^params/sequence\.table\.": "params/sequence.position_embedding.",
@@ -120,8 +122,8 @@ def _upgrade_meta_rl(settings: Fields, tensors: Fields) -> None:
     _rename(tensors, _META_RL_NAMES)
     if "trials/actions" in tensors and "trials/time" not in tensors:  # the actions were padded with -1
         tensors["trials/time"] = (tensors["trials/actions"] >= 0).sum(1)
-    if "replay/epochs" in tensors:
-        tensors.setdefault("replay/checksums", np.zeros(0, np.int64))
+    if "replay_buffer/epochs" in tensors:
+        tensors.setdefault("replay_buffer/checksums", np.zeros(0, np.int64))
 
 
 _PATH_FINDING_NAMES = {
@@ -148,6 +150,8 @@ def _upgrade_path_finding(settings: Fields, tensors: Fields) -> None:
 
 # The digests of V, M and C hash tensors in their order and without their names, so these leave them valid.
 _WORLD_MODELS_NAMES = {
+    "^strategy/": "es/",
+    "^adam/(vision|memory)/": r"\1_optimizer/",
     "/seals": "/digests",
     r"/vision\.judge\.": "/vision.discriminator.",
     r"coder\.glow\.": "coder.fire.",
@@ -165,6 +169,17 @@ def _upgrade_world_models(settings: Fields, tensors: Fields) -> None:
     _rename(tensors, _WORLD_MODELS_NAMES)
     for name in list(tensors):
         is_idle_pca = "/controller.pca." in name and not settings["components"]
-        is_idle_average = name == "strategy/average" and not settings["average_decay"]
+        is_idle_average = name == "es/average" and not settings["average_decay"]
         if is_idle_pca or is_idle_average:
             del tensors[name]
+
+
+_PACKING_NAMES = {
+    "^episodes/": "envs/",
+    "^optimizer/(.*)/(step|exp_avg|exp_avg_sq)$": r"optimizer/adam/\1/\2",
+    "^optimizer/(.*)/momentum$": r"optimizer/velocity/\1",
+    "^(optimizer/.*/[AG])/(values|vectors)$": r"\1/eigen\2",
+    "^(optimizer/.*/[AG])$": r"\1/matrix",
+    "^optimizer/(.*)/A/": r"optimizer/a/\1/",
+    "^optimizer/(.*)/G/": r"optimizer/g/\1/",
+}

@@ -7,6 +7,7 @@ import numpy as np
 
 from common.checkpoint import Tensors
 from common.errors import require
+from common.run import not_exact
 from envs.trial_rows import REWARD, TrialShape
 
 
@@ -88,7 +89,10 @@ class Trials:
             live[which] = ~self.step(which, actions[which])
         # A simulator that does not repeat itself may have ended early. That trial begins again.
         self.start(np.flatnonzero(~live), self.seeds[~live])
-        return self.rows_at(self.time).tobytes() == saved["rows"].tobytes()
+        is_exact = self.rows_at(self.time).tobytes() == saved["rows"].tobytes()
+        if not is_exact:
+            not_exact("the environment does not repeat an episode from the same seed and actions")
+        return is_exact
 
     def _allows(self, actions: np.ndarray) -> np.ndarray:  # [B]
         mask = self.shape.action_mask(self.rows_at(self.time))

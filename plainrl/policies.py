@@ -24,7 +24,7 @@ def load_policy(path: Path, deterministic: bool, script_path: Path | None, optio
     require(method == checkpoint.method, f"{script.__file__} is no script of the method {checkpoint.method}")
     require(hasattr(script, "extras"), f"{script.__file__} offers no policy to call: use its `eval`")
     require(not options or hasattr(script, "Packer"), f"only a packing checkpoint takes {', '.join(options)}: drop it")
-    check_code(path, checkpoint._replace(settings={}), script.Args, other_script=True)  # the program has its own task
+    check_code(path, script.Args, other_script=True)
     if checkpoint.progress.get("spaces"):  # which are all that a policy needs of its environment
         checkpoint = checkpoint._replace(settings=trust.without_environment(checkpoint.settings))
     adapter = importlib.import_module(f"{script.extras.__name__}.policy")

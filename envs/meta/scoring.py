@@ -13,7 +13,7 @@ import numpy as np
 
 from common.errors import require
 from common.files import check_output_path, save_gif
-from common.flags import Flags, JsonObject, Range, Seed
+from common.flags import EvalFlags, JsonObject, Range, Seed
 from common.logs import mean_and_error
 from envs import gym_worlds
 from envs.lake import baselines, drawing
@@ -32,7 +32,7 @@ _ATTEMPTS_LOGGED = 20
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvalSettings(Flags):
+class EvalSettings(EvalFlags):
     """The flags of `eval` that do not concern the checkpoint."""
 
     policy: Literal["trained", "random", "scripted", "two-route", "explorer", "oracle"] = "trained"

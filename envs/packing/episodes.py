@@ -93,9 +93,12 @@ class PackingVectorEnv:
         self.offers, self.leaves = self._look(np.arange(count))
         self._restart(self.leaves.counts == 0)
 
-    def tensors(self) -> dict[str, np.ndarray]:
-        """All that `saved` needs: the boxes to come follow from the seed and the episodes' numbers."""
+    def save(self) -> dict[str, np.ndarray]:
+        """The boxes to come follow from the seed and the episodes' numbers."""
         return {**self.bins.contents._asdict(), "number": self._number}
+
+    def restore(self, saved: Mapping[str, np.ndarray]) -> None:
+        PackingVectorEnv.__init__(self, len(self._number), self.bins.rules, self._source, self._seed, saved)
 
     def observe(self) -> Nodes:
         return self.bins.nodes(self.offers, self.leaves)

@@ -1,6 +1,6 @@
 """What we add to SYLPH, and the plumbing that only mapf_ppo_ray.py needs. These are the names that the script uses."""
 
-from extras.mapf.charts import loss_charts, ratio_diagnostics, rollout_charts
+from extras.mapf.charts import loss_charts, make_run, ratio_diagnostics, rollout_charts
 from extras.mapf.chunks import backward_in_chunks
 from extras.mapf.flags import Args
 from extras.mapf.linear import ConcatLinear

@@ -1,4 +1,4 @@
-"""The log's figures about episodes, SVO levels and losses."""
+"""The run, and its log's figures about episodes, SVO levels and losses."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from common.run import OnIteration, Run
 from common.torch_tools import to_floats
 from envs.mapf.episodes import STATISTICS
 from envs.mapf.worlds import NUM_LEVELS
@@ -54,3 +55,9 @@ def loss_charts(history: Sequence[Mapping[str, Tensor]], batch: Any) -> dict[str
     unexplained = batch.advantage.var((0, 1), correction=0) / (variance + 1e-8)
     charts["explained_variance"] = 1 - unexplained.mean()
     return {f"losses/{name}": value for name, value in to_floats(charts).items()}
+
+
+def make_run(args: Any, on_iteration: OnIteration | None) -> Run:
+    """A run whose score is the success rate of its last 2,000 episodes."""
+    scoring: dict[str, Any] = dict(score_tag="charts/success_rate", score_episodes=2000, on_iteration=on_iteration)
+    return Run(args, args.num_iterations, args.iteration_steps, inputs=args.generator.files, **scoring)

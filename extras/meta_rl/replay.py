@@ -15,6 +15,7 @@ import numpy as np
 from common import machine, messages
 from common.checkpoint import Tensors
 from common.errors import UserError, require
+from common.run import not_exact
 from envs.trial_files import MAX_FILE_BYTES, read_trials, write_trials
 from envs.trial_rows import TrialShape
 from extras.meta_rl.steps import Steps
@@ -112,8 +113,8 @@ class ReplayBuffer:
             "checksums": np.array([self._checksums.get(epoch, 0) for epoch in epochs], np.int64),
         }
 
-    def restore(self, saved: Tensors, not_exact: Callable[[str], None]) -> None:
-        """Undo `save`, and tell `not_exact` what is no longer as it was. The checksums may be empty."""
+    def restore(self, saved: Tensors) -> None:
+        """Undo `save`, and tell the user what is no longer as it was. The checksums may be empty."""
         epochs = range(*saved["epochs"])
         checksums = dict(zip(epochs, saved["checksums"], strict=False))
         self.load(epochs, checksums)

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from common.errors import require
 from common.flags import note_idle_flags
-from common.run import Run
+from common.run import OnIteration, Run
 from common.torch_tools import free_memory
 from common.torchrun import Ranks
 from envs.trial_rows import TrialShape
@@ -36,13 +36,14 @@ def make_replay_buffer(args: Any, shape: TrialShape, ranks: Ranks) -> ReplayBuff
 class ReplayRun(Run):
     """A `Run` of epochs, scored by its evaluations, that keeps the replay buffer's files in its folder."""
 
-    def __init__(self, args: Any, ranks: Ranks, replay_buffer: ReplayBuffer) -> None:
+    def __init__(self, args: Any, ranks: Ranks, replay_buffer: ReplayBuffer, on_iteration: OnIteration | None) -> None:
         super().__init__(
             args,
             iterations=args.epochs,
             steps_each=args.num_envs * (args.num_steps or replay_buffer.shape.max_steps),
             score_tag="eval/return",
             score_episodes=1,
+            on_iteration=on_iteration,
             leader=ranks.is_leader,
             gather=ranks.gather,
             inputs=replay_buffer.demonstration_files,

@@ -7,17 +7,17 @@ from typing import Annotated, Literal
 import tyro
 
 from common.errors import require
-from common.flags import Count, Flags, Needs, Range, Seed
+from common.flags import Count, EvalFlags, Needs, Range, Seed
 from extras.pct.flags import Stability
 from extras.pct.planner.flags import PlannerArgs
 from extras.pct.tasks import Domain
 
 
 @dataclass(frozen=True, kw_only=True)
-class _ScoringArgs(Flags):
+class _ScoringArgs(EvalFlags):
     # The policy
     checkpoint: Path | None = None
-    """checkpoint to evaluate, or a run folder for its best one; by default the bundled policy for the task"""
+    """checkpoint to evaluate, or a run folder for its last weights; by default the bundled policy for the task"""
     policy: Literal["trained", "best", "random", "dbl", "hm", "onlinebph", "lsah", "br", "macs", "grid"] | None = None
     """policy to run; by default trained, and with --items best: the best plan of it and the quick heuristics"""
     compare: bool = False
@@ -33,7 +33,8 @@ class _ScoringArgs(Flags):
     stability: Stability | None = None
     """rule that decides whether a placement is stable; by default that of the checkpoint or of --setting"""
     min_support: float | None = None
-    """share of a box's base that must be supported, in addition to the --stability rule"""
+    """share of a box's base that must be supported, in addition to the --stability rule; by default 0.75 for the boxes
+    of --items unless the rule is none, as in setting 2, and otherwise 0"""
     scheme: Literal["ems", "ev", "cp", "ep", "fc"] | None = None
     """leaf expansion scheme; by default the checkpoint's"""
     leaf_holder: Count = 150
@@ -75,3 +76,10 @@ class EvalArgs(PlannerArgs, _ScoringArgs):
     @property
     def has_user_boxes(self) -> bool:
         return self.for_packer or self.items is not None
+
+
+def least_support(min_support: float | None, stability: str, has_user_boxes: bool) -> float:
+    """--min-support with its default. By the paper's rule alone, a carton may rest on a quarter of its base."""
+    if min_support is not None:
+        return min_support
+    return 0.75 if has_user_boxes and stability != "none" else 0.0

@@ -11,7 +11,7 @@ from common.flags import (
     Count,
     Device,
     EnvFlags,
-    Flags,
+    EvalFlags,
     Inherited,
     JsonObject,
     LaunchFlags,
@@ -134,7 +134,7 @@ class Args(_NetworkArgs, _EnvArgs, _WorkerArgs, jax_tools.DeviceArgs):
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvalArgs(Flags):
+class EvalArgs(EvalFlags):
     env_id: str | None = None
     """play this environment instead of the checkpoint's"""
     env_kwargs: JsonObject = None

@@ -10,8 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from common.checkpoint import Checkpoint, Tensors, named
-from common.errors import require
+from common.checkpoint import Checkpoint, Tensors, named, weights_to_load
+from common.errors import UserError, require
+from common.messages import say
 from common.run import starting_weights
 from common.torch_tools import restore, seeded
 from envs.gym.spaces import Spaces
@@ -69,8 +70,21 @@ def load_pretrained_parts(agent: Any) -> None:
     args = agent.args
     memory = args.load_memory or args.load_model
     for part, source in zip(PARTS, (args.load_vision or memory, memory, args.load_model), strict=True):
-        if tensors := starting_weights(args, source):
+        tensors = starting_weights(args, source)
+        if tensors and args.load_partly:
+            _load_what_fits(agent, part, named(tensors, f"params/{part}."))
+        elif tensors:
             load_part(agent, part, named(tensors, "params/"), source)
+
+
+def _load_what_fits(agent: Any, part: str, saved: Tensors) -> None:
+    """One part may have no weights that fit, as C has none if M is wider."""
+    weights = agent.get_submodule(part).state_dict()
+    try:
+        for name, array in weights_to_load(saved, weights, f"so the {part} starts anew").items():
+            weights[name].copy_(torch.tensor(array))
+    except UserError as error:
+        say(f"note: {error}")
 
 
 def restore_agent(agent_type: Any, args_type: Any, checkpoint: Checkpoint, source: object, env_id: str = "") -> Any:
@@ -82,4 +96,5 @@ def restore_agent(agent_type: Any, args_type: Any, checkpoint: Checkpoint, sourc
         agent = agent_type(args, game)
     for part in PARTS:
         load_part(agent, part, named(checkpoint.tensors, "params/"), source)
+    restore(checkpoint.tensors, params=agent)  # with any layer that a copy has beside V, M and C
     return agent

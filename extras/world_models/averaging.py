@@ -27,9 +27,9 @@ class Averaged:
         decay = min(search.args.average_decay, 1 - 1 / search.generation)  # a plain average at first
         self._average = decay * self._average + (1 - decay) * search.mean
 
-    def tensors(self) -> Tensors:
-        return {**self._search.tensors(), "average": self._average}
+    def save(self) -> Tensors:
+        return {**self._search.save(), "average": self._average}
 
-    def load(self, tensors: Tensors) -> None:
-        self._search.load(tensors)
-        self._average = tensors["average"]
+    def restore(self, saved: Tensors) -> None:
+        self._search.restore({name: x for name, x in saved.items() if name != "average"})
+        self._average = saved["average"]

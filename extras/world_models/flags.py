@@ -8,6 +8,7 @@ from common.errors import require
 from common.flags import (
     Count,
     EnvFlags,
+    EvalFlags,
     Flags,
     Fraction,
     Inherited,
@@ -178,7 +179,7 @@ class Args(_LaunchArgs, _ControllerArgs, _MemoryArgs, _VisionArgs, _GameArgs, Ru
     @property
     def flag_needs(self: Any) -> list[Needs]:
         dream_flags = "dream_steps dream_dropout eval_dreams dreams_per_task select_in_game"
-        trains_vision = not (self.load_vision or self.loads_memory)
+        trains_vision = not (self.loads_vision or self.loads_memory)
         trains_memory = not self.loads_memory or self.round_generations
         return [
             Needs("a game with a track", self.game.has_track, "random_start patience"),
@@ -201,8 +202,13 @@ class Args(_LaunchArgs, _ControllerArgs, _MemoryArgs, _VisionArgs, _GameArgs, Ru
         return find_game(self.env_id, self.env_kwargs, self.render_frames)
 
     @property
+    def loads_vision(self: Any) -> bool:
+        """Whether V is loaded and stays fixed. What is loaded only partly is a start, from which every stage trains."""
+        return bool(self.load_vision) and not self.load_partly
+
+    @property
     def loads_memory(self: Any) -> bool:
-        return bool(self.load_memory or self.load_model)
+        return bool(self.load_memory or self.load_model) and not self.load_partly
 
     @property
     def collect_step_limit(self: Any) -> int:
@@ -224,7 +230,7 @@ def search_options(args: Args) -> dict[str, Any]:
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvalArgs(Flags):
+class EvalArgs(EvalFlags):
     env_kwargs: JsonObject = None
     """keyword arguments of a Gymnasium environment, as JSON, on top of the checkpoint's"""
     policy: Literal["trained", "random", "scripted", "centre-line", "blind-sweep"] = "trained"

@@ -35,7 +35,7 @@ class Pca(nn.Module):
 def fit_pca(agent: Any, dataset: Dataset, ranks: RankPool) -> None:
     """Whiten the inputs that C would have had in the first episodes, and tell the ranks. A loaded C keeps its axes."""
     args = agent.args
-    if args.load_model:
+    if args.load_model and not args.load_partly:
         return
     batch = dataset.batch(range(min(args.collect_episodes, args.episodes_per_iteration)))
     z = batch.latents(args.sample_latent)

@@ -10,7 +10,7 @@ import torch
 from common import machine
 from common.checkpoint import Tensors
 from common.errors import require
-from common.run import Run
+from common.run import OnIteration, Run, not_exact
 from common.torch_tools import pick_device, threads
 from extras.world_models.seeds import make_rng
 
@@ -57,7 +57,7 @@ def make_schedules(args: Any) -> list[Schedule]:
     for round_index, generations in enumerate(generations_by_round):
         if round_index == 0:
             episodes = range(args.collect_episodes)
-            vae_iterations = 0 if args.load_vision else args.vision_epochs * groups_per_epoch(args)
+            vae_iterations = 0 if args.loads_vision else args.vision_epochs * groups_per_epoch(args)
             updates = range(args.memory_updates)
         else:
             episodes = range(episodes_after(args, round_index - 1), episodes_after(args, round_index))
@@ -101,7 +101,7 @@ class StagedRun:
         self.say = run.say
         self.tick = run.tick
         self.record = run.record
-        self.not_exact = run.not_exact
+        self.not_exact = not_exact
         self.add_picture = run.add_picture
         self.begin_stage = run.begin_stage
 
@@ -159,13 +159,13 @@ class StagedRun:
 
 
 @contextmanager
-def open_staged_run(args: Any, num_ranks: int) -> Iterator[StagedRun]:
+def open_staged_run(args: Any, num_ranks: int, on_iteration: OnIteration | None) -> Iterator[StagedRun]:
     """If --stage names a stage, the block is left when another one is due."""
     schedules = make_schedules(args)
     # The run's score is its last evaluation in the game, and the script chooses what best.safetensors holds.
     scoring: dict[str, Any] = dict(score_tag="eval/game_return", score_episodes=1, holds_best=True)
     with (
-        Run(args, _count(schedules), 1, spaces=args.game.spaces_to_save(), **scoring) as run,
+        Run(args, _count(schedules), 1, spaces=args.game.spaces_to_save(), on_iteration=on_iteration, **scoring) as run,
         suppress(_StageFinished),
         threads(args.num_threads or machine.default_threads()),
     ):

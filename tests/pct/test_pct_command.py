@@ -154,12 +154,12 @@ def test_the_simulators_memory_is_as_estimated(side, steps):
         state = pct.make_train_state(args, network)
         for _ in range(steps):
             state.envs.step(np.zeros(64, int))
-        snapshots = [pct.take_snapshot(state) for _ in range(2)]
+        snapshots = [state.save() for _ in range(2)]
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
     estimate = simulator_bytes(args, *args.task.episode_size(args.task.held_out(1, seed=0)))
-    assert snapshots[1]["episodes/counts"][0, 0] == steps and 0.9 * peak < estimate < 2 * peak
+    assert snapshots[1]["envs/counts"][0, 0] == steps and 0.9 * peak < estimate < 2 * peak
 
 
 @pytest.mark.parametrize("flag", ["--items", "--sequences"])

@@ -139,7 +139,7 @@ def test_the_step_is_a_dense_solve_that_ends_on_the_trust_region():
     nu = kfac.step(0, 1.0)
     for name, weight in network.named_parameters():
         layer, kind = name.rsplit(".", 1)
-        a, g = kfac.state[f"{layer}/A"] if kind == "weight" else torch.ones(1, 1), kfac.state[f"{layer}/G"]
+        a, g = kfac.a[layer].matrix if kind == "weight" else torch.ones(1, 1), kfac.g[layer].matrix
         fisher = torch.kron(g, a) + kfac.args.damping * torch.eye(weight.numel())
         step, solved = (before[name] - weight.detach()).ravel(), torch.linalg.solve(fisher, weight.grad.ravel())
         assert (step - 0.25 * nu * solved).norm() < 2e-3 * step.norm()  # eigenvalues under 1e-6 count as 0
@@ -151,7 +151,9 @@ def test_for_one_state_the_factors_multiply_to_the_outer_product_of_the_gradient
     network = small_network()
     kfac = measured(network, [random_trees(np.random.default_rng(2), 1)], torch.ones(1))
     gradient = network.context.weight.grad.ravel()
-    assert_allclose(torch.kron(kfac.state["context/G"], kfac.state["context/A"]), gradient.outer(gradient), atol=1e-12)
+    assert_allclose(
+        torch.kron(kfac.g["context"].matrix, kfac.a["context"].matrix), gradient.outer(gradient), atol=1e-12
+    )
 
 
 @pytest.mark.parametrize("gradient", [0.0, math.nan, math.inf])
@@ -163,7 +165,7 @@ def test_a_zero_or_broken_gradient_moves_nothing(gradient):
         weight.grad.fill_(gradient)
     kfac.step(0, 1.0)
     assert all(torch.equal(before[name], weight) for name, weight in network.state_dict().items())
-    assert all(tensor.isfinite().all() for tensor in kfac.state.values())
+    assert all(np.isfinite(array).all() for array in kfac.save().values())
 
 
 def test_an_update_with_a_broken_gradient_is_skipped_and_counted():

@@ -54,6 +54,6 @@ def test_bins_that_the_simulator_did_not_make_are_refused(name, change, tmp_path
     run = shutil.copytree(RUNS / "acktr", tmp_path / "run")
     path = run / "checkpoints" / "latest.safetensors"
     checkpoint = load_checkpoint(path, "pct")
-    changed = {f"episodes/{name}": np.ascontiguousarray(change(checkpoint.tensors[f"episodes/{name}"]))}
+    changed = {f"envs/{name}": np.ascontiguousarray(change(checkpoint.tensors[f"envs/{name}"]))}
     save_checkpoint(path, checkpoint._replace(tensors=checkpoint.tensors | changed))
     assert "bins are not the simulator's" in refusal(capsys, PCT, "--run-dir", run, "--resume")

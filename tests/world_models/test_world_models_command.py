@@ -122,7 +122,7 @@ def test_a_stop_in_the_middle_of_vision_keeps_adams_moments(tmp_path):
 def test_another_seed_gives_another_run(car, tmp_path):
     train(tmp_path, **CAR, seed=1)
     assert column(tmp_path, "collect/return") != column(car, "collect/return")
-    assert not np.array_equal(latest(tmp_path)["strategy/mean"], latest(car)["strategy/mean"])
+    assert not np.array_equal(latest(tmp_path)["es/mean"], latest(car)["es/mean"])
 
 
 def test_three_ranks_of_the_users_own_mpiexec_give_the_same_run(car, tmp_path):
@@ -213,7 +213,7 @@ def test_fitness_cap_and_falling_back(car, tmp_path, monkeypatch):
     assert column(tmp_path, "charts/fitness") == [(1 + 3 + 0) / 3] * 3
     assert caps == [48, 48, 20, 48, 40, 48] and latest(tmp_path)["step_cap"] == 48  # evaluations are never capped
     assert column(tmp_path, "eval/best_return") == [5, 9, 9] and not np.allclose(centres[1], centres[2])
-    for kept in (load_agent(tmp_path).controller.weights, latest(tmp_path)["strategy/mean"]):
+    for kept in (load_agent(tmp_path).controller.weights, latest(tmp_path)["es/mean"]):
         assert_array_equal(kept, centres[1].astype(np.float32))
 
 
@@ -243,7 +243,7 @@ def test_elites_of_an_earlier_dream_are_replaced(tmp_path, monkeypatch):
     monkeypatch.setattr(RankPool, "map", scored)
     rounds = dict(generations=4, round_generations=2, round_episodes=1, round_updates=1)
     train(tmp_path, train_in="dream", optimizer="ga", population=10, weight_decay=0.0, **rounds)
-    assert latest(tmp_path)["strategy/elite_fitness"].tolist() == [4]  # the best of the second round
+    assert latest(tmp_path)["es/elite_fitness"].tolist() == [4]  # the best of the second round
 
 
 def test_another_runs_parts_are_reused_only_if_they_fit(car, doom, tmp_path):
@@ -428,7 +428,7 @@ def test_an_error_in_a_game_saves_the_last_generation(car, tmp_path, monkeypatch
     with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="the game broke"):
         patch.setattr(wm, "episode_returns", failing)
         train(tmp_path, load_memory=car, checkpoint_every=10)
-    assert latest(tmp_path)["strategy/generation"] == 2
+    assert latest(tmp_path)["es/generation"] == 2
     train(tmp_path, resume=True)
     train(tmp_path / "whole", load_memory=car)
     assert_same_run(tmp_path / "whole", tmp_path)

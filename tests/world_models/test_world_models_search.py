@@ -39,7 +39,7 @@ def test_updates_equal_estools(case):
     for step in case["steps"]:
         strategy.ask()
         strategy.tell(np.array(step["solutions"]), np.array(step["fitness"]))
-        ours = {**strategy.tensors(), **({"C": strategy.search.C} if name == "cma" else {})}
+        ours = {**strategy.save(), **({"C": strategy.search.C} if name == "cma" else {})}
         compared = step["after"].keys() - {"adam_t", "pc"}
         assert len(compared) >= 3
         for key in compared:
@@ -115,18 +115,18 @@ def test_flat_fitness_moves_nothing(optimizer):
 def test_a_restored_strategy_goes_on_exactly(optimizer, size):
     original = evolve(optimizer, sphere, 5, size)
     restored = make_strategy(original.args, size)
-    restored.load(original.tensors())
+    restored.restore(original.save())
     assert_array_equal(*(evolve(optimizer, sphere, 3, start=each).ask() for each in (original, restored)))
 
 
 def test_cma_keeps_its_mean_when_a_replay_goes_astray(capsys):
     original = evolve("cma", sphere, 10)
     restored = make_strategy(wm.Args(population=20, seed=1), 10)  # other candidates, as other rounding would draw
-    restored.load(original.tensors())
+    restored.restore(original.save())
     assert "mean and sigma only" in capsys.readouterr().err
     assert_array_equal(restored.search.mean, original.mean)
     again = make_strategy(restored.args, 10)
-    again.load(evolve("cma", sphere, 2, start=restored).tensors())
+    again.restore(evolve("cma", sphere, 2, start=restored).save())
     assert_array_equal(again.ask(), restored.ask())
 
 

@@ -6,7 +6,7 @@ import sys
 
 import numpy as np
 import pytest
-from launching import ROOT, latest, rows
+from launching import ROOT, rows
 from world_agents import load_agent
 
 import es_world_models_mpi as wm
@@ -28,7 +28,8 @@ def test_a_stopped_run_resumes_evaluates_and_loads(name, tmp_path, capsys):
     assert not any(words in said for words in ("warning", "not exact", "starts again"))
     last = {tag: value for row in rows(folder) for tag, value in row.items() if tag in expected["last"]}
     assert len(rows(folder)) == expected["rows"] and last == pytest.approx(expected["last"], rel=1e-4)
-    assert latest(folder)["strategy/mean"][:6] == pytest.approx(expected["mean"], abs=1e-5)
+    tensors = load_checkpoint(folder / "checkpoints" / "latest.safetensors", "world_models").tensors
+    assert tensors["es/mean"][:6] == pytest.approx(expected["mean"], abs=1e-5)
 
     result = wm.evaluate(wm.EvalArgs(checkpoint=folder, episodes=2, fast_frames=True, num_workers=1))
     assert result["score"] == pytest.approx(expected["score"], rel=1e-4)
