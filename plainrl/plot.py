@@ -21,7 +21,7 @@ __all__ = ["PlotArgs", "main", "plot"]
 
 _STATISTICS = {
     "mean": (estimates.mean, "Mean over n runs, with Student's 95% interval"),
-    "iqm": (estimates.interquartile_mean, "Interquartile mean over n runs, with a 95% bootstrap interval"),
+    "iqm": (estimates.interquartile_mean, "Interquartile mean over n runs, with a 95% interval"),
 }
 
 

@@ -10,7 +10,8 @@ import numpy as np
 
 from common import cli
 from common.checkpoint import load_checkpoint
-from common.flags import Flags, RunArgs
+from common.flags import EvalFlags, RunArgs
+from common.provenance import check_code
 from common.run import Run, tick
 
 PRESETS = {"paper": {}, "cpu": {"budget": 4, "learning_rate": 0.25}}
@@ -25,20 +26,21 @@ class Args(RunArgs):
     final_learning_rate: float | None = None
     shuffle: bool = True
     sides: tuple[int, int] = (1, 2)
+    env_id: str = "none"
     note: str = ""
     items: Path | None = None
     hang_up_in: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvalArgs(Flags):
+class EvalArgs(EvalFlags):
     checkpoint: Path
     bonus: float = 0.0
 
 
-def train(args, during=lambda state: None):
+def train(args, during=lambda state: None, on_iteration=None):
     args = cli.with_saved_flags(args)
-    with Run(args, args.budget, 10, inputs=[args.items]) as run:
+    with Run(args, args.budget, 10, inputs=[args.items], on_iteration=on_iteration) as run:
         print("as a chatty library would")
         state = run.saved or {"params/count": np.array(float(args.seed))}
         for iteration in run.iterations(state):
@@ -53,7 +55,8 @@ def train(args, during=lambda state: None):
 
 
 def evaluate(args):
-    return {"score": float(load_checkpoint(args.checkpoint, Args.method).tensors["params/count"]) + args.bonus}
+    edits = check_code(args.checkpoint, Args, args.other_script)
+    return {"score": float(load_checkpoint(args.checkpoint, Args.method).tensors["params/count"]) + args.bonus} | edits
 
 
 def main():

@@ -5,8 +5,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-_RESAMPLES = 2000
-
 
 class Estimate(NamedTuple):
     """A single run has no interval: its ends are NaN."""
@@ -29,18 +27,24 @@ def mean(values: np.ndarray) -> Estimate:  # [runs, ...]
 
 
 def interquartile_mean(values: np.ndarray) -> Estimate:  # [runs, ...]
-    """The mean of the middle half, with a percentile bootstrap interval (Agarwal et al. 2021, arXiv:2108.13264)."""
+    """The mean of the middle half (Agarwal et al. 2021, arXiv:2108.13264).
+
+    Its interval is Yuen's for a trimmed mean, but never narrower than the mean's: alone, it covers too seldom if a few
+    runs fail. The bootstrap's is far too narrow for the few seeds that RL can afford.
+    """
     if len(values) == 1:
         return _single(values[0])
-    from scipy.stats import bootstrap, trim_mean
+    from scipy.special import stdtrit
 
-    def statistic(sample: np.ndarray, axis: int) -> np.ndarray:
-        return trim_mean(sample, 0.25, axis=axis)
-
-    ordered = np.sort(values, axis=0)  # so that the order in which runs are named does not change the draws
-    options = {"n_resamples": _RESAMPLES, "batch": 200, "method": "percentile", "random_state": 0}
-    interval = bootstrap([ordered], statistic, **options).confidence_interval
-    return Estimate(statistic(ordered, 0), interval.low, interval.high)
+    count = len(values)
+    middle = np.sort(values, axis=0)[count // 4 : count - count // 4]
+    kept = len(middle)
+    winsorised = values.clip(middle[0], middle[-1])
+    standard_error = np.sqrt(count * winsorised.var(0) / (kept * (kept - 1)))
+    of_all = mean(values)
+    margin = np.maximum(stdtrit(kept - 1, 0.975) * standard_error, of_all.high - of_all.value)
+    centre = middle.mean(0)
+    return Estimate(centre, centre - margin, centre + margin)
 
 
 def align(curves: Sequence[np.ndarray], points: int) -> tuple[np.ndarray, np.ndarray]:

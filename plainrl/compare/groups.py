@@ -44,8 +44,8 @@ def _labels(traits: Mapping[RunRecord, Traits], group_by: Sequence[str]) -> dict
     names = [name.lstrip("-").replace("-", "_") for name in group_by]
     every = list(traits.values())
     for name in names if every else ():
-        cure = ", ".join(dict.fromkeys(["script", *differing(every)])).replace("_", "-")
-        require(any(name in each for each in every), f"--group-by {name}: these runs can be grouped by {cure}")
+        advice = ", ".join(dict.fromkeys(["script", *differing(every)])).replace("_", "-")
+        require(any(name in each for each in every), f"--group-by {name}: these runs can be grouped by {advice}")
 
     methods = dict.fromkeys(run.method for run in traits)
     if names:

@@ -1,10 +1,13 @@
 """What sets runs apart, in a few plain words: their script, and the flags in which they differ."""
 
+import hashlib
+import json
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from common.errors import flag
 from common.messages import say
+from common.provenance import CodeRecord
 from plainrl.compare.runs import METHODS, Method, RunRecord
 
 Traits = dict[str, str]  # "method", "script" and each flag's name -> the words that a label has for it
@@ -77,7 +80,23 @@ def _script_words(run: RunRecord, runs: Sequence[RunRecord]) -> str:
     for digest in digests:
         is_ambiguous = list(names.values()).count(names[digest]) > 1
         words.append(f"{names[digest]} ({digest[:7]})" if is_ambiguous else names[digest])
+    for index, script in enumerate(run.scripts):
+        words[index] += _further_code(script, [other for other in recorded if other.panel == run.panel])
     return " then ".join(words)
+
+
+def _further_code(script: CodeRecord, rivals: Sequence[RunRecord]) -> str:
+    """Names the version of the extras and of the user's environment, if these runs have more than one."""
+    words = ""
+    for kind in ("extras", "environment"):
+        versions = {_version(each[kind]) for other in rivals for each in other.scripts if kind in each}
+        if len(versions) > 1 and kind in script:
+            words += f" with {kind} {_version(script[kind])}"
+    return words
+
+
+def _version(digests: dict[str, str]) -> str:
+    return hashlib.sha256(json.dumps(digests, sort_keys=True).encode()).hexdigest()[:7]
 
 
 def _presumed_digests(run: RunRecord, recorded: Sequence[RunRecord]) -> list[str]:

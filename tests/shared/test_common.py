@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -199,8 +200,14 @@ def test_every_launch_with_a_time_limit_makes_progress(tmp_path):
 def test_best_kept_copies_and_score(tmp_path):
     summary = train(Args(run_dir=tmp_path, checkpoint_every=1, keep_every=4), episodes=50)
     assert summary["score"] == 4.5  # of the last 100 episodes
-    assert load_checkpoint(tmp_path, "counting").tensors == {"params/count": 4}  # 9 and 3 are the best neighbours
+    assert load_file(tmp_path / "checkpoints" / "best.safetensors") == {"params/count": 4}  # the neighbours 9 and 3
     assert load_file(tmp_path / "checkpoints" / "step_40.safetensors").keys() == {"params/count", "rest"}
+
+
+@pytest.mark.parametrize(("score_episodes", "count"), [(100, 6), (1, 3)], ids=["training", "evaluation"])
+def test_a_folder_stands_for_its_last_weights_unless_evaluations_chose_a_best(tmp_path, score_episodes, count):
+    train(Args(run_dir=tmp_path, checkpoint_every=1), score_episodes=score_episodes)
+    assert load_checkpoint(tmp_path, "counting").tensors["params/count"] == count
 
 
 def test_a_folder_in_use_or_of_another_kind_is_refused(tmp_path):
@@ -271,7 +278,18 @@ def test_track_mirrors_the_metrics_or_names_the_missing_package(tmp_path, monkey
         train(Args(run_dir=tmp_path, track=True))
     monkeypatch.setitem(sys.modules, "wandb", wandb := mock.Mock(Error=LookupError))
     train(Args(run_dir=tmp_path, track=True, budget=2))
-    assert [call.kwargs["step"] for call in wandb.init().log.call_args_list] == [10, 20]
+    assert [(call.args[0]["step"], call.kwargs) for call in wandb.init().log.call_args_list] == [(10, {}), (20, {})]
+    wandb.init().define_metric.assert_called_with("*", step_metric="step")
+
+
+def test_a_copied_folder_gets_its_own_wandb_run_and_a_moved_one_keeps_its(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "wandb", wandb := mock.Mock(Error=LookupError))
+    wandb.setup().settings.run_id = None
+    train(Args(run_dir=tmp_path / "first", track=True, budget=1))
+    for folder in shutil.copytree(tmp_path / "first", tmp_path / "copy"), (tmp_path / "first").rename(tmp_path / "b"):
+        train(Args(run_dir=folder, resume=True, budget=2))
+    first, copied, moved = (call.kwargs["id"] for call in wandb.init.call_args_list)
+    assert first == moved != copied
 
 
 def test_a_missing_login_is_named_before_the_run_begins(tmp_path, monkeypatch):
@@ -295,7 +313,7 @@ def test_a_resumed_run_is_one_wandb_run_in_the_users_project(tmp_path):
     subprocess.run(command, cwd=ROOT, env=os.environ | environment, check=True)
     run_id = json.loads((tmp_path / "run" / "config.json").read_text())["run_id"]
     logs = list((tmp_path / "run").glob("wandb/offline-run-*/*.wandb"))
-    assert [log.name for log in logs] == [f"run-{run_id}.wandb"] * 2
+    assert len(logs) == 2 and logs[0].name == logs[1].name and run_id in logs[0].name
     assert all(b"my-thesis" in log.read_bytes() for log in logs)
 
 

@@ -1,7 +1,6 @@
 """`plainrl plot`, on made-up runs whose means and intervals are known."""
 
 import csv
-import itertools
 import json
 import shutil
 import statistics
@@ -17,7 +16,7 @@ from hypothesis import strategies as st
 from launching import ROOT
 
 from common.errors import UserError
-from plainrl.compare.estimates import interquartile_mean
+from plainrl.compare.estimates import interquartile_mean, mean
 from plainrl.plot import PlotArgs, plot
 
 FORMAT_1 = ROOT / "tests" / "data" / "format_1"
@@ -59,9 +58,9 @@ def test_the_command_pools_seeds_and_names_groups_by_their_flags_or_by_hand(tmp_
     header, _, *table = subprocess.check_output(command, cwd=ROOT, text=True).splitlines()
     assert "space utilisation in the last 10% of a run" in header
     # 1, 2 and 6 have the standard error 1.528, and Student's t for two degrees of freedom is 4.303.
-    # A resample is all 1 or all 6 with the chance 1/27 each, which is above 2.5%.
+    # Below four runs nothing is trimmed, so the interquartile mean has the same interval.
     assert table == [
-        "| packing | --rate 1 | 3 | 20 steps | 3 ± 6.6 | 3 [1, 6] |",
+        "| packing | --rate 1 | 3 | 20 steps | 3 ± 6.6 | 3 [-3.572, 9.572] |",
         "| packing | --rate 2 | 1 | 30 steps | 7 | 7 |",
         "| packing | Three | 1 | 10 steps | 3 | 3 |",
         "| packing | Four | 1 | 10 steps | 4 | 4 |",
@@ -160,12 +159,25 @@ def test_final_scores_follow_their_definition_however_the_curve_is_drawn(tmp_pat
     assert other | {"length": 0, "unit": 0} == plain | {"length": 0, "unit": 0}
 
 
-def test_the_bootstrap_interval_is_near_that_of_all_resamples():
-    scores = [0.0, 1.0, 3.0, 4.0, 9.0, 50.0]
-    middles = [sum(sorted(resample)[1:-1]) / 4 for resample in itertools.product(scores, repeat=6)]
-    estimate = interquartile_mean(np.array(scores))
-    assert np.quantile(middles, 0.015) <= estimate.low <= np.quantile(middles, 0.035)
-    assert np.quantile(middles, 0.965) <= estimate.high <= np.quantile(middles, 0.985)
+SCORES = {  # how a run's final score is distributed
+    "normal": lambda rng, size: rng.normal(size=size),
+    "uniform": lambda rng, size: rng.uniform(size=size),
+    "skewed": lambda rng, size: rng.lognormal(0, 0.7, size),
+    "outliers": lambda rng, size: rng.standard_t(3, size),
+}
+
+
+@pytest.mark.parametrize("seeds", [2, 3, 4, 5, 8, 10, 20])
+@pytest.mark.parametrize(
+    ("estimate", "kind", "least"),
+    [(mean, "normal", 0.94), (interquartile_mean, "normal", 0.94), *((interquartile_mean, x, 0.91) for x in SCORES)],
+)
+def test_an_interval_covers_the_truth_as_often_as_it_says(estimate, kind, least, seeds):
+    rng = np.random.default_rng(seeds)
+    population = np.sort(SCORES[kind](rng, 100_000))
+    truth = population.mean() if estimate is mean else population[25_000:75_000].mean()
+    _, low, high = estimate(SCORES[kind](rng, (seeds, 10_000)))
+    assert least < np.mean((low <= truth) & (truth <= high)) < 0.995
 
 
 def test_curves_are_averaged_at_equal_times_by_either_statistic(tmp_path):

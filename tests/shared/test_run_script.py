@@ -11,7 +11,7 @@ import pytest
 from launching import ROOT, contents
 
 from common.checkpoint import read_progress
-from common.run_folder import kept_copy
+from common.provenance import kept_copy
 
 COUNTING = ROOT / "tests" / "counting.py"
 
@@ -67,7 +67,7 @@ def test_resuming_with_changed_code_is_said_and_keeps_both_versions(idea, tmp_pa
     train(shutil.copy(idea, tmp_path / "renamed.py"), run_dir=run, resume=True, budget=4)
     assert "warning" not in capsys.readouterr().err
     assert config_of(run)["earlier_scripts"] == [first]
-    assert kept_copy(run, first).read_bytes() == first_text
-    assert kept_copy(run, record_of(idea)) == run / "script" / "my_idea.py"
+    assert kept_copy(run, **first).read_bytes() == first_text
+    assert kept_copy(run, **record_of(idea)) == run / "script" / "my_idea.py"
     edit(run / "script" / "my_idea.py")
-    assert kept_copy(run, record_of(idea)) is None
+    assert kept_copy(run, **record_of(idea)) is None

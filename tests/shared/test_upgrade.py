@@ -3,12 +3,13 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
 from launching import PCT, ROOT, SCRIPTS, call
 
 import pct_acktr
 import plainrl
-from common import trust
+from common import provenance
 from common.checkpoint import load_checkpoint, read_config, save_checkpoint
 from common.errors import UserError
 from common.files import digest
@@ -22,7 +23,22 @@ OLD_PCT = DATA / "runs_3955285" / "pct" / "acktr"
 
 @pytest.fixture
 def cache(tmp_path, monkeypatch):
-    monkeypatch.setattr(trust, "cache_dir", lambda name: tmp_path / "cache" / name)
+    monkeypatch.setattr(provenance, "cache_dir", lambda name: tmp_path / "cache" / name)
+
+
+def leave_in_cache(script):
+    copy = provenance.trusted_copy(script.record)
+    copy.parent.mkdir(parents=True)
+    copy.write_bytes(script.text)
+
+
+@pytest.mark.parametrize("name", ["acktr", "a2c"])
+def test_every_tensor_of_an_old_optimiser_finds_its_place(name):
+    checkpoint = load_checkpoint(OLD_PCT.parent / name, "pct")
+    args = pct_acktr.Args.from_settings(checkpoint.settings)
+    state = pct_acktr.make_train_state(args, pct_acktr.make_network(args, pct_acktr.pick_device("cpu")))
+    state.restore(checkpoint.tensors)
+    np.testing.assert_equal(state.save(), dict(checkpoint.tensors))
 
 
 def test_a_stock_run_of_each_script_is_todays_scripts_own():
@@ -44,16 +60,16 @@ def test_a_run_without_spaces_or_a_script_loads(folder):
 
 
 def test_a_stock_run_loads_although_training_left_the_old_script_in_the_cache(cache, capsys):
-    old = trust.Script(PCT.name, (OLD_PCT / "script" / PCT.name).read_bytes())
+    old = provenance.Source(PCT.name, (OLD_PCT / "script" / PCT.name).read_bytes())
     assert json.loads((OLD_PCT / "config.json").read_text())["script"] == old.record
-    trust.remember_script(old)
+    leave_in_cache(old)
     assert isinstance(plainrl.load_policy(OLD_PCT), pct_acktr.Packer)
     assert capsys.readouterr().err == ""
 
 
 def test_the_run_of_an_edited_old_copy_names_the_upgrade_step_and_opens_with_a_fresh_copy(cache, tmp_path):
-    edited = trust.Script("my_idea.py", (OLD_PCT / "script" / PCT.name).read_bytes() + b"# edited\n")
-    trust.remember_script(edited)
+    edited = provenance.Source("my_idea.py", (OLD_PCT / "script" / PCT.name).read_bytes() + b"# edited\n")
+    leave_in_cache(edited)
     checkpoint = load_checkpoint(OLD_PCT, "pct")
     path = tmp_path / "edited.safetensors"
     save_checkpoint(path, checkpoint._replace(progress=checkpoint.progress | {"script": edited.record}))

@@ -1,0 +1,38 @@
+"""A run whose iteration hangs, even outside Python, is saved and ended by a second Ctrl-C or soon after SIGTERM."""
+
+import signal
+import time
+
+import psutil
+import pytest
+from launching import ROOT, assert_all_end, latest, running, wait_for_rows
+
+HANGS = """
+import ctypes, subprocess, sys
+from counting import Args, train
+
+def hang(state):
+    if state["params/count"] == 3:
+        lock = ctypes.create_string_buffer(64)
+        ctypes.CDLL(None).pthread_mutex_lock(lock)
+        ctypes.CDLL(None).pthread_mutex_lock(lock)  # no signal interrupts this
+
+simulator = subprocess.Popen(["sleep", "600"])
+train(Args(run_dir=sys.argv[1]), hang)
+"""
+
+
+@pytest.mark.skipif(not psutil.LINUX, reason="it hangs in glibc")
+@pytest.mark.parametrize("signals", [[signal.SIGINT] * 2, [signal.SIGTERM]], ids=["ctrl-c", "sigterm"])
+def test_a_hung_run_is_saved_and_leaves_no_process(signals, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", f"{ROOT}:{ROOT / 'tests'}")
+    (tmp_path / "hangs.py").write_text(HANGS)
+    with running(tmp_path / "hangs.py", tmp_path / "run") as process:
+        wait_for_rows(process, tmp_path / "run", 2)
+        family = psutil.Process(process.pid).children()
+        for number in signals:
+            time.sleep(0.3)
+            process.send_signal(number)
+        assert process.wait(120) == 128 + number
+    assert family and latest(tmp_path / "run")["params/count"] == 2
+    assert_all_end(family)
