@@ -78,14 +78,14 @@ def flat(observation):
 
 def reset(key):
     world, observation = np.zeros(1, WORLD), _blank_observation()
-    reset_games(world, np.array([key]), np.ones(1, bool), *observation)
+    reset_games(world, np.array([key]), np.ones(1, bool), *observation[:2])
     return world, flat(observation)
 
 
 def step(world, key, action):
     """In place. Returns the observation, the reward, whether the game is over, and the achievements."""
     observation, outcomes = _blank_observation(), np.zeros((1, 2 + len(Achievement)), np.float32)
-    step_games(world, np.array([key]), np.array([action], np.int32), *observation, outcomes)
+    step_games(world, np.array([key]), np.array([action], np.int32), *observation[:2], outcomes)
     return flat(observation), outcomes[0, 0], bool(outcomes[0, 1]), outcomes[0, 2:]
 
 

@@ -132,5 +132,5 @@ def test_real_observations_survive_packing():
     tiles = observations[:, :8217].reshape(-1, 83)
     assert (tiles[:, 42:82].sum(1) == 2).any() and (tiles.sum(1) == 0).any()  # two creatures on a tile; a dark tile
     packed = jax.vmap(partial(pack, num_bits=env.num_bits))(observations)
-    assert sum(part[0].nbytes for part in packed) == 1232
+    assert sum(part[0].nbytes for part in packed[:2]) == 1232
     assert_array_equal(unpack(packed, env.num_bits), observations)
