@@ -8,7 +8,8 @@ python benchmarks/mapf.py many-agents --data DATA
 python benchmarks/mapf.py pogema --data DATA
 python benchmarks/mapf.py movingai --data DATA
 python benchmarks/mapf.py lifelong --data DATA
-python benchmarks/mapf.py search --data DATA
+python benchmarks/mapf.py search --data DATA --lacam3 PROGRAM
+python benchmarks/mapf.py large-map
 python benchmarks/mapf.py first-plan --data DATA --lacam0 PROGRAM
 python benchmarks/mapf.py svo --data DATA
 """
@@ -34,10 +35,13 @@ import mapf_ppo_ray as mapf
 from common import machine
 from common.torch_tools import snapshot
 from envs.mapf import baselines
-from envs.mapf.files import read_map
+from envs.mapf.files import read_map, read_scenario
 from envs.mapf.maps import place
 from envs.mapf.worlds import GridRules, Worlds
 from extras.mapf import plan_cluster
+from extras.mapf.planner import validator
+from extras.mapf.planner.distances import route_lengths
+from extras.mapf.planner.plans import read_plan
 
 _MAPS = "random-32-32-10", "random-32-32-20", "room-32-32-4", "maze-32-32-2", "warehouse-10-20-10-2-1"
 _CROWDS = (_MAPS[1], 400), (_MAPS[2], 341), (_MAPS[3], 200), (_MAPS[3], 333), (_MAPS[4], 400)
@@ -172,18 +176,54 @@ def movingai(data: Path, seeds: int = 5) -> dict[str, Any]:
     return results
 
 
-def search(data: Path, time_limits: tuple[float, ...] = (1, 10), seeds: int = 3) -> dict[str, Any]:
-    """Crowded scenarios, searched with and without the policy: runs solved, and their sum of costs over its bound."""
+def search(
+    data: Path, lacam3: Path, time_limits: tuple[int, ...] = (1, 10), seeds: tuple[int, ...] = (0, 1)
+) -> dict[str, Any]:
+    """Our search and your build of github.com/Kei18/lacam3 in turns, on crowded scenarios. Pin it to one core."""
+    settings = {"lacam3": (), "lacam3, one PIBT and refiner": ("--pibt-num", 1, "--refiner-num", 1)}
     results = {}
-    for (name, agents), time_limit, policy in itertools.product(_CROWDS, time_limits, ("lacam", "trained")):
-        task = dict(_scenario(data, name), num_agents=agents, search=True, policy=policy, time_limit=time_limit)
-        runs = [_evaluate("score", "sum_of_costs", "sum_of_costs_lower_bound", **task, seed=n) for n in range(seeds)]
-        results[f"{name}, {agents}, {time_limit} s, {policy}"] = _solved_and_cost(runs)
+    for (name, agents), time_limit, seed in itertools.product(_CROWDS, time_limits, seeds):
+        files, case = _scenario(data, name), f"{name}, {agents}, {time_limit} s, seed {seed}"
+        with tempfile.TemporaryDirectory() as folder:
+            plan = Path(folder, "plan.txt")
+            ours = _evaluate(
+                "seconds", **files, num_agents=agents, search=True, time_limit=time_limit, seed=seed, plan=plan
+            )
+            results[f"{case}, ours"] = _judge(files, agents, plan) | ours
+            for solver, options in settings.items():
+                flags = "-m", files["map"], "-i", files["scen"], "-N", agents, "-t", time_limit, "-s", seed, "-o", plan
+                subprocess.run([lacam3, *map(str, (*flags, *options))], check=True, capture_output=True)
+                log = dict(line.split("=") for line in plan.read_text().split() if "=" in line)
+                costs = _judge(files, agents, plan) if log["solved"] == "1" else {}
+                results[f"{case}, {solver}"] = costs | {"seconds": float(log["comp_time"]) / 1000}
+    return results
+
+
+def _judge(files: dict[str, Path], agents: int, path: Path) -> dict[str, float]:
+    """A solved plan's sum of costs, and the sum of loss that LaCAM3 minimises, over their common lower bound."""
+    instance, plan = read_scenario(files["scen"], read_map(files["map"]), agents), read_plan(path)
+    away = (plan != instance.goals).any(-1)
+    if away[-1].any() or validator.find_fault(instance.walls, instance.starts, plan):
+        return {}
+    bound = route_lengths(instance).sum()
+    cost, loss = validator.arrival_times(instance.goals, plan).sum(), (away[:-1] | away[1:]).sum()
+    return {"cost_ratio": round(cost / bound, 3), "loss_ratio": round(loss / bound, 3)}
+
+
+def large_map() -> dict[str, Any]:
+    """1,000 agents on 316 x 316 cells with a limit of 2 s: the search's own seconds, and those of the whole call."""
+    _evaluate(search=True, episodes=1, time_limit=0)  # compiles
+    results = {}
+    for density in (0.0, 0.2):
+        task = dict(maps=("random",), sides=(316, 316), density=(density, density), num_agents=1000, episodes=1)
+        began = time.perf_counter()
+        run = _evaluate("score", "seconds_to_first_plan", "seconds", **task, search=True, time_limit=2)
+        results[f"density {density}"] = run | {"seconds_in_all": time.perf_counter() - began}
     return results
 
 
 def first_plan(data: Path, lacam0: Path, seeds: int = 5) -> dict[str, Any]:
-    """Our search without a policy, and your build of github.com/Kei18/lacam0, in turns: medians over the seeds."""
+    """Our search and your build of github.com/Kei18/lacam0, in turns: medians over the seeds."""
     results = {}
     for name, agents in _CROWDS:
         files, runs = _scenario(data, name), []
@@ -227,7 +267,7 @@ def svo(
 
 if __name__ == "__main__":
     machine.reuse_freed_memory()  # as the script's command line does
-    speeds = simulator, paper_network, ray_workers, cpu_preset, many_agents, first_plan
+    speeds = simulator, paper_network, ray_workers, cpu_preset, many_agents, first_plan, large_map
     scores = pogema, lifelong, movingai, search, svo
     benchmarks = {each.__name__.replace("_", "-"): each for each in (*speeds, *scores)}
     print(json.dumps(tyro.extras.subcommand_cli_from_dict(benchmarks), indent=2))

@@ -9,13 +9,12 @@ import numpy as np
 
 from common.errors import UserError, require
 from common.files import read_text
-from common.messages import say
 from envs.mapf.instances import MAX_SIDE, Instance, check_size, components
 
 _FREE, _BLOCKED = ".GS", "@OTW"
 _SIZE_LINE = re.compile(r"(height|width)[\s:=,;]+(\d{1,9})[\s,;]*", re.IGNORECASE)
 _NUMBERS = re.compile(r"(-?\d{1,9}(\.0*)? ){6}[-+\d.,e]+", re.IGNORECASE)
-_BROKEN_ROW = re.compile(r"^\d+[\s,;|]\S*\.map|([\s,;|]-?\d+){3}")
+_BROKEN_ROW = re.compile(r"^\d+[\s,;|]\S*\.map|([\s,;|]-?\d+){3}", re.IGNORECASE)
 _ROW = "bucket, map, width, height, start x, start y, goal x, goal y and length"
 _SWAPPED = ". Its x and y look swapped: x is the column and y the row, from 0 at the top left"
 
@@ -62,43 +61,51 @@ def _parse_rows(rows: Sequence[tuple[str, str]], width: int) -> np.ndarray:
 
 
 def read_scenario(path: Path, walls: np.ndarray, num_agents: int | None = None, map_name: str = "") -> Instance:
-    """The first rows of a .scen file, or all of them."""
+    """The first rows of a .scen file, or all of them. Given the name of the map's file, they must name no other."""
     lines, names, table = _scenario_rows(path, num_agents)
     require(lines, f"{path} has no agents: a row is {_ROW}")
     count = len(lines) if num_agents is None else num_agents
     require(count <= len(lines), f"{path}, line {lines[-1]}: it ends after {len(lines)} agents; lower --num-agents")
     check_size(walls.shape, count)
-    for line, (width, height) in zip(lines, table[:count, :2].tolist(), strict=False):
+    for line, name, (width, height) in zip(lines, names, table[:count, :2].tolist(), strict=False):
         require(
             (height, width) in (walls.shape, (0, 0)),
             f"{path}, line {line}: it is for a map {width} wide and {height} high, but this one is {walls.shape[1]} "
             f"wide and {walls.shape[0]} high{_SWAPPED if (width, height) == walls.shape else ''}",
         )
+        require(
+            not map_name or _words_of(name) in (_words_of(map_name), []),
+            f"{path}, line {line}: it is for the map {name}, not {map_name}. Give that map, or --renamed-map "
+            "if this is the same one",
+        )
     points = table[:, 2:].reshape(-1, 2, 2)[..., ::-1]  # [rows, start or goal, row or col]
     swapped = _look_swapped(walls, points)
-    instance, hint = Instance(walls, points[:count, 0], points[:count, 1]), _SWAPPED if swapped else ""
-    if map_name and names[0].endswith(".map") and not map_name.lower().endswith(names[0]):
-        say(f"warning: {path} names the map {names[0]}, not {map_name}")
+    points = points if swapped else points[:count]  # swapped rows may be on free cells by chance, so check them all
+    instance = Instance(walls, points[:, 0], points[:, 1])
     if fault := _first_fault(instance, [f"line {line}" for line in lines]):
-        raise UserError(f"{path}, {fault}{hint}")
-    if swapped:
-        say(f"warning: later rows of {path} are not on free cells{hint}")
+        raise UserError(f"{path}, {fault}{_SWAPPED if swapped else ''}")
     return instance
 
 
+def _words_of(map_name: str) -> list[str]:
+    """What tells one map's name from another's: not its folder, letter case, punctuation or ending."""
+    return re.findall(r"\w+", PureWindowsPath(map_name.lower()).name.removesuffix(".txt").removesuffix(".map"))
+
+
 def _scenario_rows(path: Path, needed: int | None) -> tuple[list[int], list[str], np.ndarray]:
-    """The line numbers, the last word of each map name, and rows of width, height, start x and y, goal x and y."""
+    """The line numbers, the maps' names, and rows of width, height, start x and y, goal x and y."""
     lines: list[int] = []
     names, rows = [], []
     for number, line in numbered_lines(path):
-        text = line.replace('"', "").lower()
-        if text.startswith(("version", "#")):
+        text = line.replace('"', "")
+        if text.lower().startswith(("version", "#")):
             continue
         splits = ([field for field in re.split(between, text) if field] for between in (r"[\s;|]+", r"[\s,]+"))
         fields = next((each for each in splits if len(each) >= 8 and _NUMBERS.fullmatch(" ".join(each[-7:]))), None)
         if fields:  # counted from the end, since the map's name may hold anything
             lines.append(number)
-            names.append(PureWindowsPath(fields[-8]).name)
+            has_bucket = re.fullmatch(r"[-\d.,]+", fields[0]) is not None
+            names.append(" ".join(fields[has_bucket:-7]))
             rows.append([int(float(field)) for field in fields[-7:-1]])
         elif lines or _BROKEN_ROW.search(text):  # else a title, or the columns' names
             require(needed is not None and len(lines) >= needed, f"{path}, line {number}: expected {_ROW}")
@@ -106,7 +113,9 @@ def _scenario_rows(path: Path, needed: int | None) -> tuple[list[int], list[str]
 
 
 def _look_swapped(walls: np.ndarray, points: np.ndarray) -> bool:
-    return bool(not _on_free_cells(walls, points).all() and _on_free_cells(walls, points[..., ::-1]).all())
+    """Whether swapping would mend most of the points that are not on free cells, and spoil few others."""
+    misplaced, if_swapped = ((~_on_free_cells(walls, each)).sum() for each in (points, points[..., ::-1]))
+    return bool(4 * if_swapped < misplaced)
 
 
 def _on_free_cells(walls: np.ndarray, points: np.ndarray) -> np.ndarray:

@@ -10,6 +10,7 @@ from envs.compiled import inline, kernel
 
 HORIZON = 256  # steps of a route that count for its overlaps; by then the weight is 2e-6
 _DECAY = 0.95
+_UNSEEN, _WALL = -2, -3  # in place of a distance; neither is one less than the goal's
 
 
 @inline
@@ -26,24 +27,25 @@ def first_move(bits: int) -> int:
 @kernel
 def guide(walls: np.ndarray, step: np.ndarray, starts: np.ndarray, goals: np.ndarray, closer: np.ndarray) -> np.ndarray:
     """Fill `closer` [N, C] by a breadth-first search from each goal. Returns the starts' distances, or -1."""
-    queue, distance = np.empty(len(walls), np.int32), np.where(walls, np.int32(-2), np.int32(-1))
+    blank = np.where(walls, np.int32(_WALL), np.int32(_UNSEEN))
+    queue = np.empty(len(walls), np.uint32)  # an unsigned index is quicker, since it cannot count from the end
     lengths = np.empty(len(goals), np.int32)
     for agent in range(len(goals)):
         closer[agent] = 0
+        distance = blank.copy()
         queue[0], distance[goals[agent]], head, tail = goals[agent], 0, 0, 1
         while head < tail:
             cell = queue[head]
             head += 1
+            here, bits = distance[cell], 0
             for action in range(1, 5):
-                before = cell - step[action]
-                if distance[before] == -1:
-                    distance[before], queue[tail] = distance[cell] + 1, before
+                neighbour = np.uint32(cell + step[action])
+                bits |= (distance[neighbour] == here - 1) << action
+                if distance[neighbour] == _UNSEEN:
+                    distance[neighbour], queue[tail] = here + 1, neighbour
                     tail += 1
-                if distance[before] > distance[cell]:
-                    closer[agent, before] |= 1 << action
-        lengths[agent] = distance[starts[agent]]
-        for index in range(tail):
-            distance[queue[index]] = -1
+            closer[agent, cell] = bits
+        lengths[agent] = max(distance[starts[agent]], -1)
     return lengths
 
 

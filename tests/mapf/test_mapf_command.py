@@ -191,8 +191,37 @@ def test_an_unsolved_instance_still_gives_its_figures_and_plan(command, tmp_path
     os.mkfifo("pipe")
     assert [command(f"eval --map m.map --scen s.scen --plan {name}")[0] for name in ("s.scen", "pipe")] == [2, 2]
     (tmp_path / "link").symlink_to("p.txt")
-    command("eval --map m.map --scen s.scen --max-steps 7 --plan link")
-    assert (tmp_path / "link").is_symlink() and "\n7:" in (tmp_path / "p.txt").read_text()
+    command("eval --map m.map --scen s.scen --num-agents 1 --policy pibt --plan link")
+    assert (tmp_path / "link").is_symlink() and (tmp_path / "p.txt").read_text() == "0:(0,0),\n1:(1,0),\n2:(2,0),\n"
+
+
+@pytest.mark.parametrize(
+    "flags", ["--max-steps 7", "--search", "--search --num-agents 1 --max-steps 1 --time-limit 0.01"]
+)
+@pytest.mark.parametrize("source", ["--map m.map --scen s.scen", "--instances set.jsonl"])
+def test_an_unsolved_attempt_replaces_no_plan(source, flags, command, tmp_path):
+    write_instance(tmp_path, ["..."], "0 0 2 0", "2 0 0 0")
+    ends, plan = [[0, 0], [0, 2]], tmp_path / "p.txt"
+    (tmp_path / "set.jsonl").write_text(json.dumps(dict(grid=["..."], starts=ends, goals=ends[::-1])))
+
+    def is_written(flags):
+        return json.loads(command(f"eval {source} --plan p.txt {flags}")[1])["plan_written"]
+
+    plan.touch()
+    assert is_written(flags) and plan.read_text().startswith("0:(0,0),")
+    assert is_written("--search --num-agents 1") and not is_written(flags)
+    assert plan.read_text() == "0:(0,0),\n1:(1,0),\n2:(2,0),\n"
+
+
+@pytest.mark.parametrize("job", ["--policy pibt", "--search", "--validate p.txt"])
+def test_a_scenario_for_another_map_is_refused_unless_that_was_renamed(job, command, tmp_path):
+    write_instance(tmp_path, [".."], "0 0 1 0")
+    (tmp_path / "m.map").rename("room.map")
+    (tmp_path / "p.txt").write_text("0:(0,0),\n1:(1,0),\n")
+    status, out, err = command(f"eval --map room.map --scen s.scen {job}")
+    assert (status, out) == (2, "") and "line 2: it is for the map m.map, not room.map" in err
+    status, out, err = command(f"eval --map room.map --scen s.scen {job} --renamed-map")
+    assert (status, json.loads(out)["sum_of_costs"], err) == (0, 1, "")
 
 
 def test_a_fixed_set_is_scored_and_exits_with_zero(command, tmp_path):

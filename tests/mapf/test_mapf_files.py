@@ -1,12 +1,13 @@
 """Maps, scenarios, sets and plans as users have them, and the validator."""
 
 import json
+from itertools import combinations
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from mapf_helpers import crowds, instance
+from mapf_helpers import crowds, free, instance, moved
 from numpy.testing import assert_array_equal
 
 from common.errors import UserError
@@ -72,6 +73,7 @@ def test_sets_and_plans_read_alike(change, saved):
     assert first.walls.sum() == first.walls[0, 2] == 1 and second.goals.tolist() == [[1, 1]]
     for text in (
         PLAN,
+        PLAN.replace("\n", ",,\n"),
         "agents=2\nstarts=(0,1),(4,1),\nsolution=\n" + PLAN,
         "Agent 0: (1,0)->(1,1)->\nAgent 1:(1, 4) -> (2, 4)",
     ):
@@ -118,14 +120,45 @@ def test_bad_scenarios_are_refused_with_line_and_cause(row, message, saved):
         read_scenario(saved(text), WALLS, 3)
 
 
-def test_swapped_coordinates_get_a_hint_even_if_the_first_rows_pass(saved, capsys):
-    swapped = "version 1\n0 m 5 3 1 2 2 0 0\n0 m 5 3 1 4 2 3 0\n"
+@pytest.mark.parametrize("num_agents", [None, 1])
+@pytest.mark.parametrize("typo", ["", "0 m 5 3 0 0 9 9 0\n"])
+def test_swapped_coordinates_are_refused_even_if_the_first_rows_pass(num_agents, typo, saved):
+    rows = ["1 2 2 0", "1 4 2 3", "0 3 1 1", "2 4 1 0", "1 4 0 3"]
+    swapped = "version 1\n" + "".join(f"0 m 5 3 {row} 0\n" for row in rows) + typo
     with pytest.raises(UserError, match=r"line 3: .* x and y look swapped"):
-        read_scenario(saved(swapped), WALLS)
-    read_scenario(saved(SCEN), WALLS, 1, "other.map")
-    assert "names the map m.map" in capsys.readouterr().err
-    read_scenario(saved(swapped), WALLS, 1)
-    assert "x and y look swapped" in capsys.readouterr().err
+        read_scenario(saved(swapped), WALLS, num_agents)
+
+
+def test_a_fault_in_a_row_that_is_not_asked_for_does_not_matter(saved):
+    assert len(read_scenario(saved(SCEN + "0 m.map 5 3 9 9 0 0 0\n"), WALLS, 3).starts) == 3
+
+
+@pytest.mark.parametrize("separator", ["\t", " ", ";", ","])
+@pytest.mark.parametrize(
+    ("named", "given", "is_same"),
+    [
+        ("Floor 2.MAP", "floor 2.map", True),
+        ("maps/old/floor.map", "floor.map", True),
+        ("C:\\My maps\\floor.map", "floor.map.txt", True),
+        ("floor", "floor.map", True),
+        ('"a, b.map"', "a, b.map", True),
+        ("", "floor.map", True),
+        ("-", "floor.map", True),
+        ("hall.map", "floor.map", False),
+        ("hall", "floor.map", False),
+        ("floor.map", "first-floor.map", False),
+        ("hall 2.map", "floor 2.map", False),
+        ("room-32-32-4.map", "room-32-32-40.map", False),
+    ],
+)
+def test_a_scenario_must_name_no_other_map(named, given, is_same, separator, saved):
+    path = saved(SCEN.replace("m.map", given, 2).replace("\tm.map", f"\t{named}").replace("\t", separator))
+    assert len(read_scenario(path, WALLS, 2, given).starts) == 2
+    if is_same:
+        assert len(read_scenario(path, WALLS, None, given).starts) == 3
+    else:
+        with pytest.raises(UserError, match=f"line 4: it is for the map {named}, not {given}.*--renamed-map"):
+            read_scenario(path, WALLS, None, given)
 
 
 @pytest.mark.parametrize(
@@ -141,6 +174,7 @@ def test_swapped_coordinates_get_a_hint_even_if_the_first_rows_pass(saved, capsy
         (read_plan, PLAN[:-4], "line 2: expected pairs"),
         (read_plan, PLAN + "2 (1,1),(4,2),", "line 3: expected a label"),
         (lambda path: read_scenario(path, WALLS, 1), SCEN.replace("\t0\t1\t3\t0\t3.41", ""), "line 2: expected bucket"),
+        (read_plan, PLAN.replace("(0,1),(4,1)", "[0,1],[4,1]"), "line 1: expected pairs"),
         (read_plan, MAP, "holds no plan"),
     ],
 )
@@ -201,6 +235,20 @@ def test_the_validator_names_each_broken_rule(after, fault):
     assert found is None if fault is None else f"at time 1 {fault}" in found
     assert "look swapped" in validator.find_fault(walls, starts, starts[None, :, ::-1])
     assert "3 agents" in validator.find_fault(walls, starts, starts[None, :3])
+
+
+@given(crowds())
+def test_the_validator_agrees_with_the_rules_pair_by_pair(crowd):
+    (walls, starts, _), rng = crowd
+    before = list(map(tuple, starts.tolist()))
+    for _ in range(20):
+        actions = rng.integers(5, size=len(starts)) * (rng.random(len(starts)) < 3 / len(starts))
+        after = [moved(cell, action) for cell, action in zip(before, actions, strict=True)]
+        pairs = combinations(zip(before, after, strict=True), 2)
+        is_valid = all(free(walls, cell) for cell in after) and all(
+            b != d and (a, b) != (d, c) for (a, b), (c, d) in pairs
+        )
+        assert (validator.find_fault(walls, starts, np.array([before, before, after, after])) is None) == is_valid
 
 
 def test_an_agents_cost_is_its_last_arrival():

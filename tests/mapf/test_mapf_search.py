@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import signal
 from types import SimpleNamespace
 
 import numpy as np
@@ -19,7 +20,9 @@ from envs.mapf import baselines
 from envs.mapf.instances import Instance
 from envs.mapf.maps import Generator, place
 from envs.mapf.worlds import GridRules, Worlds
-from extras.mapf.planner import lacam, search, validator
+from extras.mapf.planner import distances, lacam, search, validator
+from extras.mapf.planner.distances import route_lengths, rows_and_cols
+from extras.mapf.planner.plans import read_plan
 from extras.mapf.planner.refinement import Refinement
 from extras.mapf.planner.restarts import RestartingLacam
 
@@ -58,34 +61,33 @@ def assert_solves(instance, plan):
     assert_array_equal(plan[-1], instance.goals)
 
 
-def finished(instance, rng, policy=None):
-    worlds = Worlds.of([instance], GridRules(), rng)
-    floor = search.floor_of(worlds)
-    searcher = lacam.Lacam(floor, rng, policy and search._ranker_of(policy, worlds, rng))
+def floor_of(instance):
+    floor = distances.blank_floor(instance)
+    assert distances.fill_distances(floor, lambda: False)
+    return floor
+
+
+def finished(instance, rng):
+    floor = floor_of(instance)
+    searcher = lacam.Lacam(floor, rng)
     while not searcher.advance(1000):
         pass
-    return worlds, floor, searcher
+    return floor, searcher
 
 
-def away_from_the_goal(worlds, rng):
-    merit, svo = baselines.by_distance(worlds, rng)
-    return -merit, svo
-
-
-@pytest.mark.parametrize("policy", [None, baselines.random_moves, away_from_the_goal])
-def test_under_any_ranking_the_verdict_is_that_of_breadth_first_search(policy):
+def test_the_verdict_is_that_of_breadth_first_search():
     verdicts = []
-    for seed in range(60 if policy else 300):
+    for seed in range(300):
         instance, rng = small_instance(seed), np.random.default_rng(seed)
-        worlds, floor, searcher = finished(instance, rng, policy)
+        floor, searcher = finished(instance, rng)
         steps = least_steps(instance)
         verdicts.append(steps is None)
-        assert (searcher.is_solved, searcher.is_unsolvable) == (steps is not None, steps is None), seed
+        assert searcher.is_solved == (steps is not None), seed
         if searcher.is_solved:
             refinement = Refinement(floor, searcher.plan(), 1000, rng)
             refinement.advance(50)
             for plan in (searcher.plan(), refinement.plan()):
-                assert_solves(instance, worlds.rows_and_cols(plan))
+                assert_solves(instance, rows_and_cols(floor, plan))
                 assert len(plan) > steps
     assert 0.1 < np.mean(verdicts) < 0.9
 
@@ -94,50 +96,48 @@ def test_restarts_keep_the_verdict():
     restarted = 0
     for seed in range(300):
         instance, rng = small_instance(seed), np.random.default_rng(seed)
-        worlds = Worlds.of([instance], GridRules(), rng)
-        searcher = RestartingLacam(search.floor_of(worlds), rng)
+        searcher = RestartingLacam(floor := floor_of(instance), rng)
         iterations = next(n for n in itertools.count(0, 37) if searcher.advance(37))
         restarted += iterations > 2 * searcher._turn_length
         has_plan = least_steps(instance) is not None
-        assert (searcher.is_solved, searcher.is_unsolvable) == (has_plan, not has_plan), seed
+        assert searcher.is_solved == has_plan, seed
         if has_plan:
-            assert_solves(instance, worlds.rows_and_cols(searcher.plan()))
+            assert_solves(instance, rows_and_cols(floor, searcher.plan()))
     assert restarted > 10
 
 
 def test_a_short_search_answers_for_one_that_is_stuck():
     instance = Generator(20, ("random",), (10, 10), (0, 0)).draw(rng := np.random.default_rng(0))
-    worlds = Worlds.of([instance], GridRules(), rng)
-    searcher = RestartingLacam(search.floor_of(worlds), rng)
+    searcher = RestartingLacam(floor := floor_of(instance), rng)
     searcher._complete.advance = lambda iterations: False
     assert not searcher.advance(searcher._turn_length) and searcher.advance(searcher._turn_length)
-    assert_solves(instance, worlds.rows_and_cols(searcher.plan()))
+    assert_solves(instance, rows_and_cols(floor, searcher.plan()))
 
 
 @settings(max_examples=12)
-@given(st.sampled_from([9, 55, 56, 57, 120, 130]), st.integers(0, 1000))
+@given(st.sampled_from([9, 61, 62, 63, 126, 130]), st.integers(0, 1000))
 def test_refinement_keeps_a_crowded_plan_valid_and_never_makes_it_worse(width, seed):
-    """With its margins a row of 56 cells is exactly a word."""
+    """With its margins a row of 62 cells is exactly a word."""
     rng = np.random.default_rng(seed)
     walls = np.zeros((7, width), bool)
     walls[1::2, 1::3] = rng.random(walls[1::2, 1::3].shape) < 0.8
     instance = place(rng, walls, 25)
-    worlds, floor, searcher = finished(instance, rng)
+    floor, searcher = finished(instance, rng)
     refinement, costs = Refinement(floor, searcher.plan(), 1000, rng), []
     for iterations in (0, 10, 100, 400):
         refinement.advance(iterations)
-        plan = worlds.rows_and_cols(refinement.plan())
+        plan = rows_and_cols(floor, refinement.plan())
         assert_solves(instance, plan)
         assert len(plan) <= len(searcher.plan())
         costs.append(validator.arrival_times(instance.goals, plan).sum())
-    bound = validator.distances(*instance).sum()
+    bound = route_lengths(instance).sum()
     assert (np.diff(costs) <= 0).all() and costs[-1] - bound <= 0.6 * (costs[0] - bound)
 
 
 def test_two_agents_in_a_lane_back_out_to_a_far_pocket_without_any_backtracking():
     walls = np.array([[cell == "@" for cell in row] for row in ("@.@@@@@@@@@@@@@@", "................")])
     cells = np.array([[1, 14], [1, 15]])
-    _, _, searcher = finished(Instance(walls, cells, cells[::-1]), np.random.default_rng(0))
+    _, searcher = finished(Instance(walls, cells, cells[::-1]), np.random.default_rng(0))
     assert len(searcher.plan()) == searcher._graph.ends[0] == 30
 
 
@@ -145,56 +145,68 @@ def test_a_search_whose_memory_is_full_starts_again_and_proves_nothing(monkeypat
     monkeypatch.setattr(lacam, "_MAX_BYTES", 200)
     cells = np.array([[0, 0], [0, 4]])
     impossible = Instance(np.zeros((1, 5), bool), cells, cells[::-1])
-    assert search.Search(None, GridRules(), 0.02, 99).solve(impossible, np.random.default_rng(0)).status == "timeout"
+    assert search.Search(0.02, 99).solve(impossible, np.random.default_rng(0)).status == "timeout"
 
 
 class Unrefined(Refinement):
     fits = staticmethod(lambda floor, plan: False)
 
 
-@pytest.fixture
-def search_costs(monkeypatch):
-    """The costs and lengths of unrefined plans in a few rooms, on a clock that ticks whenever it is read."""
-    clock = itertools.count()
+def test_a_plan_that_is_too_long_is_searched_again(monkeypatch):
+    clock = itertools.count()  # it ticks whenever it is read
     monkeypatch.setattr(search, "time", SimpleNamespace(perf_counter=lambda: next(clock) / 100))
     monkeypatch.setattr(search, "Refinement", Unrefined)
+    rooms = [Generator(80, ("random",), (12, 12), (0.1, 0.1)).draw(np.random.default_rng(n)) for n in range(8)]
 
-    def run(policy=None, rules=GridRules(), time_limit=20, max_steps=999, num_agents=30):  # noqa: B008
-        rooms = [
-            Generator(num_agents, ("random",), (12, 12), (0.1, 0.1)).draw(np.random.default_rng(n)) for n in range(8)
-        ]
-        found = [
-            search.Search(policy, rules, time_limit, max_steps).solve(room, np.random.default_rng(0)) for room in rooms
-        ]
-        plans = [(room, each.plan) for room, each in zip(rooms, found, strict=True) if each.status == "solved"]
-        return np.array([(validator.arrival_times(room.goals, plan).sum(), len(plan) - 1) for room, plan in plans]).T
+    def lengths(time_limit, max_steps):
+        found = [search.Search(time_limit, max_steps).solve(room, np.random.default_rng(0)) for room in rooms]
+        return np.array([len(each.plan) - 1 for each in found if each.status == "solved"])
 
-    return run
-
-
-def test_a_good_policy_makes_plans_cheaper_and_a_bad_one_does_no_harm(search_costs):
-    checkpoint = mapf.load_checkpoint(mapf.EvalArgs().bundled_policy, "mapf")
-    args = mapf.Args.from_settings(checkpoint.settings)
-    policy = mapf.make_policy(args, mapf.build_network(args, checkpoint.tensors), sample=False)
-    plain, _ = search_costs()
-    guided, _ = search_costs(policy, args.rules)
-    assert (guided <= plain).all() and guided.sum() < 0.98 * plain.sum()
-    assert_array_equal(search_costs(away_from_the_goal, time_limit=2)[0], plain)
-
-
-def test_a_policy_that_is_out_of_time_leaves_the_rest_to_distances():
-    instance = Generator(20, ("random",), (10, 10), (0, 0)).draw(rng := np.random.default_rng(0))
-    worlds = Worlds.of([instance], GridRules(), rng)
-    ranker = search._ranker_of(away_from_the_goal, worlds, rng, deadline=0)
-    searcher = lacam.Lacam(search.floor_of(worlds), rng, ranker)
-    assert any(searcher.advance(10) for _ in range(40)) and searcher.is_solved
-
-
-def test_a_plan_that_is_too_long_is_searched_again(search_costs):
-    _, steps = search_costs(num_agents=80)
+    steps = lengths(20, 999)
     limit = int(np.median(steps)) - 1
-    _, shorter = search_costs(max_steps=limit, time_limit=5, num_agents=80)
+    shorter = lengths(5, limit)
     assert len(shorter) > (steps <= limit).sum() and shorter.max() <= limit
+
+
+@pytest.mark.parametrize(("time_limit", "status", "counted"), [(2, "timeout", 2), (9, "solved", 3)])
+def test_the_distances_are_computed_once_and_on_the_clock(time_limit, status, counted, tmp_path, monkeypatch):
+    """On this clock an agent's distances take a second, and nothing else takes any time."""
+    search.warm_up()
+    calls, guide = [], distances.guide
+    monkeypatch.setattr(search, "warm_up", lambda: None)
+    monkeypatch.setattr(distances, "_CELLS_AT_ONCE", 1)
+    monkeypatch.setattr(distances, "guide", lambda *inputs: (calls.append(1), guide(*inputs))[1])
+    monkeypatch.setattr(search, "time", SimpleNamespace(perf_counter=lambda: len(calls)))
+    rooms = {"grid": [".@.@.@.@.@.", "...@...@..."], "starts": [[0, 0], [0, 4], [0, 8]]}
+    (tmp_path / "set.jsonl").write_text(json.dumps(rooms | {"goals": [[0, 2], [0, 6], [0, 10]]}))
+    result = mapf.evaluate(mapf.EvalArgs(instances=tmp_path / "set.jsonl", search=True, time_limit=time_limit))
+    assert (result["status"], result["seconds"], len(calls)) == (status, counted, counted)
+    assert result["sum_of_costs_lower_bound"] == 4 * counted + 2 * (3 - counted)  # round the wall, or through it
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("phase", [Refinement, RestartingLacam])
+def test_a_signal_ends_the_search_with_its_best_plan(number, phase, tmp_path, monkeypatch):
+    search.warm_up()
+    advance, handler, best = phase.advance, signal.getsignal(number), []
+
+    def interrupted(self, iterations):
+        assert not best and signal.getsignal(number) != handler
+        signal.raise_signal(number)
+        is_finished = advance(self, 200 if phase is Refinement else 1)
+        best.append(self.plan().copy())
+        return is_finished
+
+    monkeypatch.setattr(search, "warm_up", lambda: None)
+    monkeypatch.setattr(phase, "advance", interrupted)
+    task = dict(maps=("random",), sides=(9, 9), density=(0, 0), num_agents=40, episodes=3, plan=tmp_path / "p.txt")
+    result = mapf.evaluate(mapf.EvalArgs(**task, search=True, time_limit=86_400))
+    assert result["interrupted"] and result["episodes"] == 1 and signal.getsignal(number) == handler
+    if phase is Refinement:
+        assert (result["statuses"], result["score"]) == ({"solved": 1}, 1)
+        assert_array_equal((read_plan(task["plan"]) + 1) @ [11, 1], best[0])
+    else:
+        assert (result["statuses"], result["score"]) == ({"interrupted": 1}, 0)
 
 
 @pytest.fixture
@@ -213,11 +225,12 @@ def solve(tmp_path, capsys):
 def test_the_command_tells_a_plan_from_a_proof_and_from_a_timeout(solve, tmp_path, monkeypatch):
     pocket, swap = ["@.@@@", "....."], ["3 1 4 1", "4 1 3 1"]
     outputs = f"--plan {tmp_path}/plan.txt --video {tmp_path}/plan.gif"
+    monkeypatch.setattr(mapf, "build_network", None)
     status, result, _ = solve(pocket, swap, f"--search --time-limit 0.2 {outputs}")
     assert (status, result["status"], result["makespan"]) == (0, "solved", 7)
     assert Image.open(tmp_path / "plan.gif").n_frames == 8
+    assert (result["policy"], result["interrupted"]) == ("lacam", False)
 
-    monkeypatch.setattr(mapf, "build_network", None)
     assert solve(pocket, swap, f"--validate {tmp_path}/plan.txt")[1]["sum_of_costs"] == result["sum_of_costs"]
     status, result, message = solve(["@@@@@", "....."], swap, "--policy lacam")
     assert (status, result["status"], result["solved"]) == (3, "unsolvable", False) and "No plan exists" in message

@@ -32,6 +32,7 @@ from envs.mapf.instances import Instance, components
 from envs.mapf.maps import Generator
 from envs.mapf.worlds import GridRules, Worlds
 from extras.mapf.planner import validator
+from extras.mapf.planner.distances import route_lengths
 from extras.mapf.planner.solving import Solver
 from extras.mapf.shield import shield
 from mapf_ppo_ray import shared_rewards
@@ -156,7 +157,8 @@ def test_the_partner_is_the_one_met_soonest():
 @given(crowds())
 def test_a_lone_agent_follows_its_guidance_home_in_exactly_its_distance(crowd):
     (walls, starts, goals), rng = crowd
-    assert_array_equal(world(crowd[0]).remaining[0], validator.distances(walls, starts, goals))
+    lengths = [distances_to(walls, tuple(goal))[tuple(start)] for start, goal in zip(starts, goals, strict=True)]
+    assert world(crowd[0]).remaining[0].tolist() == route_lengths(crowd[0]).tolist() == lengths
     worlds = world(Instance(walls, starts[:1], goals[:1]), hints=bool(rng.integers(2)))
     for _ in range(worlds.remaining[0, 0]):
         assert not worlds.on_goal.any()
@@ -320,7 +322,7 @@ def test_pibt_never_beats_the_joint_optimum_and_mostly_finds_a_plan():
         if (attempt.plan[-1] == goals).all():
             solved += 1
             assert validator.arrival_times(goals, attempt.plan).max() == len(attempt.plan) - 1 >= optimum
-            assert optimum >= validator.distances(walls, starts, goals).max()
+            assert optimum >= route_lengths(Instance(walls, starts, goals)).max()
     assert solved > 0.8 * solvable
 
 

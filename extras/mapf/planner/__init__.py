@@ -1,1 +1,1 @@
-"""The solver round a policy: playing instances, LaCAM's search, refinement, plan files and their validator."""
+"""The solver: playing instances with a policy, LaCAM's search, refinement, plan files and their validator."""

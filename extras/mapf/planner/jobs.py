@@ -1,8 +1,9 @@
 """What `eval` does with a policy: score it on a set, solve the user's instance, or validate another solver's plan."""
 
 import dataclasses
-from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections import Counter, abc
+from collections.abc import Mapping
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -12,41 +13,44 @@ import numpy as np
 from common.checkpoint import BUNDLED_POLICIES
 from common.errors import UserError, require
 from common.files import check_output_path, save_gif
-from common.flags import Flags, Needs, Range, Seed, note_idle_flags
+from common.flags import EvalFlags, Needs, Range, Seed, note_idle_flags
 from common.logs import mean_and_error
 from common.messages import progress_bar, say
+from common.stopping import StopSignals
 from envs.mapf import baselines
 from envs.mapf.drawing import draw_episode
 from envs.mapf.files import read_instances, read_map, read_scenario
 from envs.mapf.instances import MAX_AGENTS, Instance, check_size
 from envs.mapf.maps import Generator, place
 from envs.mapf.worlds import GridRules
-from extras.mapf.planner import validator
+from extras.mapf.planner import search, validator
+from extras.mapf.planner.distances import route_lengths
 from extras.mapf.planner.plans import MAX_PLAN_CELLS, CutOffPlan, PlanFormat, read_plan, write_plan
-from extras.mapf.planner.search import Search
 from extras.mapf.planner.solving import Attempt, Solver, scenes_of
 
 _BASELINES = {"pibt": baselines.by_distance, "greedy": baselines.noisy_greedy, "random": baselines.random_moves}
 _MAX_SET_CELLS = 2**30
+_SECONDS_TO_FINISH = 120  # after a signal, for checking and writing the plan
 _UNSOLVED = {
     None: "Unsolved after {max_steps} steps. Try --search, which finds a plan if there is one",
     "unsolvable": "No plan exists: the search has been through all that the agents can reach",
     "timeout": "No plan of at most {max_steps} steps was found in time. One may exist: raise --time-limit",
+    "interrupted": "The search was stopped before it had a plan of at most {max_steps} steps",
 }
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvalArgs(Flags):
+class EvalArgs(EvalFlags):
     """The flags of `eval` that do not concern the network."""
 
     # How to play
     policy: Literal["trained", "pibt", "greedy", "random", "lacam"] = "trained"
     """policy to evaluate; greedy follows a shortest route, but takes one action in five at random.
-    lacam is --search without a policy"""
+    lacam is the same as --search"""
     search: bool = False
-    """search with LaCAM, in which the policy ranks each agent's moves, and refine the plan until the time is up"""
+    """plan with LaCAM in place of a policy, and refine the plan until the time is up, Ctrl-C or SIGTERM"""
     time_limit: Annotated[float, Range(0, 86_400)] = 10.0
-    """seconds that a search has for each instance"""
+    """seconds that a search has for each instance, computing its distances included"""
     shield: bool = False
     """run the policy through the collision shield CS-PIBT, which prevents every conflict"""
     lifelong: bool = False
@@ -73,10 +77,12 @@ class EvalArgs(Flags):
     """MovingAI map to play on; without --scen, agents are placed on it at random"""
     scen: Path | None = None
     """MovingAI scenario to solve on --map; the exit status is 3 if it stays unsolved"""
+    renamed_map: bool = False
+    """take --map for the map that --scen names, although its file has another name"""
 
     # Plans and pictures
     plan: Path | None = None
-    """file to write the plan of --scen to, or that of the first instance"""
+    """file to write the plan of --scen to, or that of the first instance; an unsolved attempt replaces no file"""
     plan_format: PlanFormat = "by-step"
     """format of --plan: a line of (x,y) for each time step, or a line of (row,col) for each agent"""
     video: Path | None = None
@@ -104,7 +110,7 @@ class EvalArgs(Flags):
 
     @property
     def runs_network(self) -> bool:
-        return self.policy == "trained" and not self.validate
+        return self.policy == "trained" and not (self.validate or self.search)
 
     @property
     def bundled_policy(self) -> Path:
@@ -116,11 +122,13 @@ class EvalArgs(Flags):
         return [
             Needs("solving, which --validate does not", not self.validate, "policy shield search seed episodes"),
             Needs("--search", self.searches and not self.validate, "time_limit"),
-            Needs("--no-search, since a search has its own shield", not self.searches, "shield"),
+            Needs("--no-search", not self.searches, "shield sample device"),
+            Needs("--no-search", not self.search or self.policy == "lacam", "policy"),
+            Needs("--no-search, or generated maps", not (self.searches and (self.map or self.instances)), "checkpoint"),
+            Needs("--scen", self.scen, "renamed_map"),
             Needs("--plan", self.plan, "plan_format"),
             Needs("another --policy than pibt, which is a shield", self.policy != "pibt", "shield"),
             Needs("solving with --policy trained", self.runs_network, "sample device"),
-            Needs("--no-search", not self.searches, "sample"),
         ]
 
 
@@ -131,37 +139,44 @@ def run_evaluation(
         return _validate(args)
     _check_outputs(args)
     instances = _instances(args, generator)
-    distances = [validator.distances(*instance) for instance in instances]
-    max_steps = args.max_steps or max(512, 4 * max(int(each.max()) for each in distances))
-    most = MAX_PLAN_CELLS // len(instances[0].starts) - 1
+    num_agents = len(instances[0].starts)
+    most = MAX_PLAN_CELLS // num_agents - 1
+    distances = [] if args.searches else [route_lengths(instance) for instance in instances]
+    max_steps = args.max_steps or (most if args.searches else max(map(_ample_steps, distances)))
     require(max_steps <= most, f"the limit is {MAX_PLAN_CELLS:,} steps times agents: give --max-steps {most} or less")
-    policy = None if args.policy == "lacam" else _BASELINES.get(args.policy, trained)
+    stop = StopSignals()
     if args.searches:
-        attempts = _search(args, Search(policy, rules, args.time_limit, args.max_steps or most), instances)
+        attempts = _search(args, instances, max_steps, stop)
     else:
+        policy = _BASELINES.get(args.policy, trained)
         assert policy is not None
         solver = Solver(policy, rules, max_steps, args.shield or args.policy == "pibt", args.lifelong, args.seed)
-        attempts = ((attempt, None, {}) for attempt in solver.solve(instances, bool(args.video)))
+        played = zip(solver.solve(instances, bool(args.video)), distances, strict=True)
+        attempts = ((attempt, bounds, None, {}) for attempt, bounds in played)
 
     rows: list[dict[str, Any]] = []
     statuses = []
-    for instance, bounds, (attempt, status, timings) in zip(instances, distances, attempts, strict=True):
-        if fault := validator.find_fault(instance.walls, instance.starts, attempt.plan):
-            raise RuntimeError(f"the simulator made an invalid plan, which is a bug: {fault}")
-        if not rows:
-            _write_outputs(args, instance, attempt)
-        plan, steps = attempt.plan, max(len(attempt.plan) - 1, 1)
-        if len(plan) == 1 and status not in (None, "solved"):  # without a plan the agents wait, and pay for that
-            plan = plan.repeat(max_steps + 1, axis=0)
-        row = {"throughput": attempt.goals_reached / steps} if args.lifelong else _measure(instance, plan, bounds)
-        rows.append(row | {"collisions": attempt.collisions, "ms_per_step": 1000 * attempt.seconds / steps} | timings)
-        statuses.append(status)
+    with closing(attempts):
+        for (attempt, bounds, status, timings), instance in zip(attempts, instances, strict=False):
+            if fault := validator.find_fault(instance.walls, instance.starts, attempt.plan):
+                raise RuntimeError(f"the simulator made an invalid plan, which is a bug: {fault}")
+            if not rows:
+                outputs = _write_outputs(args, instance, attempt)
+            plan, steps = attempt.plan, max(len(attempt.plan) - 1, 1)
+            if len(plan) == 1 and status not in (None, "solved"):  # without a plan the agents wait, and pay for that
+                plan = plan.repeat((args.max_steps or min(_ample_steps(bounds), most)) + 1, axis=0)
+            row = {"throughput": attempt.goals_reached / steps} if args.lifelong else _measure(instance, plan, bounds)
+            row |= {"collisions": attempt.collisions, "ms_per_step": 1000 * attempt.seconds / steps}
+            rows.append(row | timings)
+            statuses.append(status)
 
-    result = _summarise(rows, "throughput" if args.lifelong else "success_rate")
-    max_steps = args.max_steps or most if args.searches else max_steps
-    result |= dict(policy=args.policy, shield=args.shield, num_agents=len(instances[0].starts), max_steps=max_steps)
+    result = _summarise(rows, "throughput" if args.lifelong else "success_rate") | outputs
+    result |= dict(policy=args.policy, shield=args.shield, num_agents=num_agents, max_steps=max_steps)
     if args.searches:
-        result |= {"status": statuses[0]} if len(statuses) == 1 else {"statuses": dict(Counter(statuses))}
+        result |= dict(policy="lacam", shield=False, interrupted=stop.received is not None)
+        result |= {"status": statuses[0]} if len(instances) == 1 else {"statuses": dict(Counter(statuses))}
+    if len(rows) < len(instances):
+        say(f"The search was stopped, so the figures are those of {len(rows)} of the {len(instances)} instances")
     if args.scen and not args.lifelong:
         result |= {"valid": True, "solved": bool(result["score"])}
         if not result["solved"]:
@@ -174,16 +189,25 @@ def is_unsolved(result: Mapping[str, Any]) -> bool:
     return result.get("solved") is False
 
 
+def _ample_steps(distances: np.ndarray) -> int:
+    return max(512, 4 * int(distances.max()))
+
+
 def _search(
-    args: EvalArgs, search: Search, instances: list[Instance]
-) -> Iterator[tuple[Attempt, str | None, dict[str, float]]]:
+    args: EvalArgs, instances: list[Instance], max_steps: int, stop: StopSignals
+) -> abc.Generator[tuple[Attempt, np.ndarray, str | None, dict[str, float]], None, None]:
+    """A signal ends the search with its best plan, and leaves out the instances that follow."""
     search.warm_up()
-    with progress_bar(total=len(instances), unit="instance", leave=False) as bar:
+    searcher = search.Search(args.time_limit, max_steps, lambda: stop.received is not None)
+    bar = progress_bar(total=len(instances), unit="instance", leave=False)
+    with bar, stop.caught(save=lambda: None, patience=_SECONDS_TO_FINISH):
         for index, instance in enumerate(instances):
-            found = search.solve(instance, np.random.default_rng([args.seed, 6, index]))
+            found = searcher.solve(instance, np.random.default_rng([args.seed, 6, index]))
             scenes = scenes_of(instance, found.plan) if args.video and index == 0 else []
             timings = {"seconds": found.seconds, "seconds_to_first_plan": found.first_seconds}
-            yield Attempt(found.plan, scenes, 0, 0, found.seconds), found.status, timings
+            yield Attempt(found.plan, scenes, 0, 0, found.seconds), found.distances, found.status, timings
+            if searcher.is_interrupted():
+                break
             bar.update()
 
 
@@ -194,14 +218,26 @@ def _check_outputs(args: EvalArgs) -> None:
         check_output_path(args.plan, "--plan", args=args)
 
 
-def _write_outputs(args: EvalArgs, instance: Instance, attempt: Attempt) -> None:
-    if args.plan:
+def _write_outputs(args: EvalArgs, instance: Instance, attempt: Attempt) -> dict[str, bool]:
+    is_finished = args.lifelong or np.array_equal(attempt.plan[-1], instance.goals)
+    keeps_old_plan = args.plan and not is_finished and args.plan.exists() and args.plan.stat().st_size > 0
+    if keeps_old_plan:
+        say(f"{args.plan} is left as it was, since this attempt is unsolved. Give --plan a new name to see it")
+    elif args.plan:
         write_plan(args.plan, attempt.plan, args.plan_format)
     if args.video:
         save_gif(args.video, draw_episode(instance.walls, attempt.scenes), frames_per_second=5)
+    return {"plan_written": not keeps_old_plan} if args.plan else {}
+
+
+def _scenario(args: EvalArgs) -> Instance:
+    assert args.map and args.scen
+    return read_scenario(args.scen, read_map(args.map), args.num_agents, "" if args.renamed_map else args.map.name)
 
 
 def _instances(args: EvalArgs, generator: Generator) -> list[Instance]:
+    if args.scen:
+        return [_scenario(args)]
     if args.instances:
         instances = read_instances(args.instances, args.num_agents)
         require((args.episodes or 0) <= len(instances), f"{args.instances} has only {len(instances)} instances")
@@ -210,8 +246,6 @@ def _instances(args: EvalArgs, generator: Generator) -> list[Instance]:
     count = args.num_agents or generator.num_agents
     if args.map:
         walls = read_map(args.map)
-        if args.scen:
-            return [read_scenario(args.scen, walls, args.num_agents, args.map.name)]
         check_size(walls.shape, count)
         require(count <= (~walls).sum(), f"{args.map} has only {(~walls).sum()} free cells: lower --num-agents {count}")
         return [place(rng, walls, count) for rng in rngs]
@@ -254,17 +288,16 @@ def _summarise(rows: list[dict[str, Any]], score: str) -> dict[str, Any]:
 
 
 def _validate(args: EvalArgs) -> dict[str, Any]:
-    walls = read_map(Path(args.map or ""))
-    instance = read_scenario(Path(args.scen or ""), walls, args.num_agents)
+    instance = _scenario(args)
     try:
         plan = read_plan(Path(args.validate or ""))
     except CutOffPlan as error:
         return _invalid(args, f"the plan is cut off at {error}")
-    if fault := validator.find_fault(walls, instance.starts, plan):
+    if fault := validator.find_fault(instance.walls, instance.starts, plan):
         if plan.shape[1] < len(instance.starts):
             fault += f": it is cut off, or else give --num-agents {plan.shape[1]}"
         return _invalid(args, fault)
-    result = _summarise([_measure(instance, plan, validator.distances(*instance))], "success_rate")
+    result = _summarise([_measure(instance, plan, route_lengths(instance))], "success_rate")
     for agent in np.flatnonzero((plan[-1] != instance.goals).any(-1))[:1]:
         say(f"{args.validate} breaks no rule, but agent {agent} does not end on its goal")
     return result | {"num_agents": plan.shape[1], "valid": True, "solved": bool(result["score"])}

@@ -1,20 +1,16 @@
 """LaCAM (Okumura 2023, arXiv:2211.13432): a depth-first search over configurations, the cells of all agents.
 
 PIBT makes each successor. Every return to a node fixes the moves of its first few agents in a new way, until all joint
-moves have been tried. So the search is complete whatever ranks the moves, and an empty stack proves there is no plan.
+moves have been tried. So the search is complete, and an empty stack proves there is no plan.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 from envs.compiled import helper, inline, kernel
 from envs.mapf.worlds import NUM_ACTIONS
-from extras.mapf.planner.pibt import UNRANKED, Crowd, Floor, claim, complete_step
-
-Ranker = Callable[[np.ndarray], np.ndarray]
-"""From a configuration [N] to each agent's actions [N, 5], the best first, or a row of `UNRANKED`."""
+from extras.mapf.planner.pibt import Crowd, Floor, claim, complete_step
 
 _SEARCHING, _SOLVED, _UNSOLVABLE, _FULL = range(4)
 _MAX_BYTES = 2**30
@@ -35,41 +31,28 @@ class _Graph(NamedTuple):
     nodes: np.ndarray  # [capacity] of _NODE
     cells: np.ndarray  # [capacity, N]
     order: np.ndarray  # [capacity, N] agents by falling priority
-    rankings: np.ndarray  # [capacity or 1, N, 5]
     table: np.ndarray  # a hash table of nodes, each plus 1
     ends: np.ndarray  # the number of nodes, and the top of the stack
 
 
 class Lacam:
-    def __init__(
-        self, floor: Floor, rng: np.random.Generator, ranker: Ranker | None = None, max_nodes: int = 2**23
-    ) -> None:
-        self._floor, self._rng, self._ranker = floor, rng, ranker
+    def __init__(self, floor: Floor, rng: np.random.Generator, max_nodes: int = 2**23) -> None:
+        self._floor, self._rng = floor, rng
         agents, area = floor.closer.shape
-        self._capacity = min(_MAX_BYTES // (11 * agents + 40), max_nodes)  # pages never written take no memory
+        self._capacity = min(_MAX_BYTES // (6 * agents + 40), max_nodes)  # pages never written take no memory
         cells, targets, tried, pulled, askers = np.zeros((5, agents), np.int32)
         occupant, claimant = np.full((2, area), -1, np.int32)
         choices = np.zeros((agents, NUM_ACTIONS), np.int8)
         self._crowd = Crowd(cells, targets, occupant, claimant, choices, tried, pulled, askers)
-        self._ranked = -1  # the last node whose moves are ranked
         self._restart()
 
     @property
     def is_solved(self) -> bool:
         return self._state == _SOLVED
 
-    @property
-    def is_unsolvable(self) -> bool:
-        return self._state == _UNSOLVABLE
-
     def advance(self, iterations: int) -> bool:
-        """Try up to so many successors, and say whether the search is over. A ranker stops it at each new one."""
-        graph = self._graph
-        newest = graph.ends[0] - 1
-        if self._ranker and self._ranked < newest:
-            graph.rankings[newest] = self._ranker(graph.cells[newest])
-            self._ranked = newest
-        self._state = _advance(self._floor, self._crowd, graph, iterations, int(self._rng.integers(2**32)))
+        """Try up to so many successors, and say whether the search is over: solved, or proved unsolvable."""
+        self._state = _advance(self._floor, self._crowd, self._graph, iterations, int(self._rng.integers(2**32)))
         if self._state == _FULL:
             self._restart()
         return self._state != _SEARCHING
@@ -83,20 +66,17 @@ class Lacam:
     def _restart(self) -> None:
         """Also when memory is full: other random ties may have more luck."""
         floor, shape = self._floor, (self._capacity, len(self._floor.goals))
-        rankings = np.empty((shape[0] if self._ranker else 1, shape[1], NUM_ACTIONS), np.int8)
-        rankings[0] = UNRANKED
         self._graph = graph = _Graph(
             nodes=np.empty(shape[0], _NODE),
             cells=np.empty(shape, np.int32),
             order=np.empty(shape, np.int16),
-            rankings=rankings,
             table=np.zeros(2 * shape[0], np.int32),
             ends=np.array([1, 0]),
         )
         graph.nodes[0] = -1, -1, -1, 0, 0
         graph.cells[0] = floor.starts
         graph.order[0] = np.argsort(-floor.distances, kind="stable")
-        self._state, self._ranked = _SEARCHING, -1
+        self._state = _SEARCHING
 
 
 @inline
@@ -179,7 +159,7 @@ def _add_node(floor: Floor, graph: _Graph, cells: np.ndarray, parent: int) -> in
 @kernel
 def _advance(floor: Floor, crowd: Crowd, graph: _Graph, iterations: int, seed: int) -> int:
     np.random.seed(seed)
-    agents, has_ranker = len(floor.goals), len(graph.rankings) > 1
+    agents = len(floor.goals)
     graph.table[_slot_of(graph, graph.cells[0])] = 1
     for _ in range(iterations):
         node = graph.ends[1]
@@ -195,7 +175,7 @@ def _advance(floor: Floor, crowd: Crowd, graph: _Graph, iterations: int, seed: i
             crowd.cells[agent], crowd.targets[agent] = graph.cells[node, agent], -1
             crowd.occupant[crowd.cells[agent]] = agent
         is_made = _apply_next_constraint(floor, crowd, graph, node)
-        is_made = is_made and complete_step(floor, crowd, graph.order[node], graph.rankings[node * has_ranker])
+        is_made = is_made and complete_step(floor, crowd, graph.order[node])
         for agent in range(agents):
             crowd.occupant[crowd.cells[agent]] = crowd.claimant[crowd.targets[agent]] = -1
         if not is_made:
@@ -213,6 +193,4 @@ def _advance(floor: Floor, crowd: Crowd, graph: _Graph, iterations: int, seed: i
         child = _add_node(floor, graph, crowd.targets, node)
         graph.table[slot] = child + 1
         _push(graph, child)
-        if has_ranker:
-            break
     return _SEARCHING

@@ -1,7 +1,7 @@
 """One step of all agents by PIBT (Okumura et al. 2022), around moves that a search has already fixed.
 
-An agent without a ranking of its own tries closer cells first, and among equals the one that hinders its neighbours
-least (Okumura and Nagai 2025, arXiv:2505.12623). It also follows the swap rule of envs/mapf/swaps.py.
+An agent tries closer cells first, and among equals the one that hinders its neighbours least (Okumura and Nagai 2025,
+arXiv:2505.12623). It also follows the swap rule of envs/mapf/swaps.py.
 """
 
 from typing import NamedTuple
@@ -11,8 +11,6 @@ import numpy as np
 from envs.compiled import helper, inline
 from envs.mapf.swaps import Floor, swap_partner
 from envs.mapf.worlds import NUM_ACTIONS, Worlds
-
-UNRANKED = -1  # in place of an agent's ranking
 
 
 def floor_of(worlds: Worlds, world: int = 0) -> Floor:
@@ -82,7 +80,7 @@ def _pull(floor: Floor, crowd: Crowd, agent: int) -> None:
 
 
 @helper
-def complete_step(floor: Floor, crowd: Crowd, order: np.ndarray, rankings: np.ndarray) -> bool:
+def complete_step(floor: Floor, crowd: Crowd, order: np.ndarray) -> bool:
     """Give a target to each agent that has none, in this `order`. False if the fixed ones leave an agent no cell."""
     costs = np.empty(NUM_ACTIONS)
     for agent in order:
@@ -94,10 +92,7 @@ def complete_step(floor: Floor, crowd: Crowd, order: np.ndarray, rankings: np.nd
             cell = crowd.cells[agent]
             if crowd.tried[agent] < 0:
                 crowd.tried[agent], crowd.pulled[agent] = 0, -1
-                for place in range(NUM_ACTIONS):
-                    crowd.choices[agent, place] = rankings[agent, place]
-                if rankings[agent, 0] == UNRANKED:
-                    _rank_by_distance(floor, crowd, agent, costs)
+                _rank_by_distance(floor, crowd, agent, costs)
 
             if crowd.tried[agent] == NUM_ACTIONS:  # it stays, and its asker tries on
                 if depth == 0:

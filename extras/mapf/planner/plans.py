@@ -18,8 +18,8 @@ PlanFormat = Literal["by-step", "by-agent"]
 MAX_PLAN_CELLS = 20_000_000  # steps times agents
 
 _LABEL = re.compile(r"(agent)?(\d{1,9}):(.*)")
-_PATH = re.compile(r"(\(-?\d{1,9},-?\d{1,9}\)(,|;|->)?)++")
-_START_OF_PATH = re.compile(r"(\(-?\d{1,9},-?\d{1,9}\)(,|;|->)?)*+(\(-?\d*(,-?\d*)?|-)?")
+_PATH = re.compile(r"(\(-?\d{1,9},-?\d{1,9}\)(,|;|->)*+)++")
+_START_OF_PATH = re.compile(r"(\(-?\d{1,9},-?\d{1,9}\)(,|;|->)*+)*+(\(-?\d*(,-?\d*)?|-)?")
 
 
 class CutOffPlan(UserError):
@@ -45,7 +45,7 @@ def read_plan(path: Path) -> np.ndarray:
     lines = list(numbered_lines(path))
     for number, line in lines:
         match, place = _LABEL.fullmatch("".join(line.lower().split())), f"{path}, line {number}"
-        if not match or not (rows or "(" in line):
+        if not match or not (rows or "(" in line or match[2] == "0"):
             require(not (rows and "(" in line) or "=" in line, f"{place}: expected a label, such as `3:` or `Agent 3:`")
             continue
         is_last = number == lines[-1][0]

@@ -11,7 +11,7 @@ from extras.mapf.planner.pibt import Floor
 
 
 class RestartingLacam:
-    """It is used like `Lacam`, and ranks moves by distance."""
+    """It is used like `Lacam`."""
 
     def __init__(self, floor: Floor, rng: np.random.Generator) -> None:
         self._floor, self._rng = floor, rng
@@ -22,10 +22,6 @@ class RestartingLacam:
     @property
     def is_solved(self) -> bool:
         return self._search.is_solved
-
-    @property
-    def is_unsolvable(self) -> bool:
-        return self._search.is_unsolvable
 
     def plan(self) -> np.ndarray:
         return self._search.plan()

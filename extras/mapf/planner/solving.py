@@ -65,12 +65,9 @@ class Solver(NamedTuple):
         worlds = Worlds.of(instances, self.rules._replace(blocking=False), rng)
         playing, scenes = np.arange(len(instances)), list[Scene]()
         plans: list[list[np.ndarray]] = [[] for _ in instances]
-        collisions, seconds, drawn = (
-            np.zeros(len(instances), int),
-            np.zeros(len(instances)),
-            np.zeros_like(worlds.cells),
-        )
-        reached = np.zeros(len(instances), int)
+        collisions, reached = np.zeros((2, len(instances)), int)
+        seconds = np.zeros(len(instances))
+        drawn = np.zeros_like(worlds.cells)
         for step in range(self.max_steps + 1):
             for world, agent in np.argwhere(worlds.on_goal & self.lifelong).tolist():
                 # Keyed by the agent and its count, so that every policy meets the same goals.
