@@ -5,12 +5,14 @@
     python ppo_trxl_jax.py --preset memory                         a task that only an agent with memory can solve
     python ppo_trxl_jax.py --preset gym --env-id LunarLander-v3    any Gymnasium environment
     python ppo_trxl_jax.py eval --video play.gif                   score and watch the bundled policy
+    plainrl new ppo_trxl_jax my_idea.py                            start new work from a copy (docs/modifying.md)
 
 Method and settings are those of Gautier Hamon's transformerXL_PPO_JAX; docs/ppo_trxl.md lists the differences.
 `extras` has this script's plumbing, and our additions, which are off by default: other encoders, normalisation, a GRU,
 a skip connection, an auxiliary loss. Their flags, and those of environments and devices, are in `extras.Args`.
 
 Each device plays its share of the environments, so their data is SHARDED, while the weights are REPLICATED.
+`@data_parallel` compiles a function, with a static first argument, and lets each device run it on its share.
 
 Shapes: B environments (on this device), T steps of a rollout, M steps of memory, G steps of a segment, S segments,
 D model width, H attention heads of size K, A actions.
@@ -37,6 +39,8 @@ from common import jax_tools
 from common.checkpoint import BUNDLED_POLICIES
 from common.flags import Count, Fraction, Inherited, NetworkFlags, NonNegative, Positive, RunArgs, Seed, Size, Whole
 from common.jax_tools import REPLICATED, SHARDED, Sharded, data_parallel
+from common.provenance import check_code
+from common.run import OnIteration
 from envs.jax_env import Episodes, JaxEnv, Report, Step, action_keys, reset_ended, step_envs, unstarted
 from envs.packed import Observation
 from extras import ppo_trxl as extras
@@ -59,10 +63,10 @@ PRESETS: dict[str, dict[str, Any]] = {
     ),
     "gym": dict(
         env_id="CartPole-v1", prefer_gymnax=False, normalize_observations=True, normalize_rewards=True,
-        total_timesteps=1_000_000, num_envs=32, num_steps=64, checkpoint_every=25, num_devices=1,
-        window_mem=16, window_grad=16, width=64, num_heads=2, num_layers=1,
-        update_epochs=4, num_minibatches=4, learning_rate=1e-3, max_grad_norm=0.5,
-        gamma=0.99, gae_lambda=0.95, ent_coef=0.003, advantage_eps=0.05,
+        total_timesteps=1_000_000, num_envs=32, num_steps=32, checkpoint_every=50, num_devices=1,
+        window_mem=16, window_grad=16, width=64, num_heads=2, num_layers=1, initial_std=0.5,
+        update_epochs=4, num_minibatches=8, learning_rate=5e-3, adam_eps=1e-2,  # eps damps the weights, not log_std
+        gamma=0.99, gae_lambda=0.9, ent_coef=0.003, advantage_eps=0.05, max_grad_norm=0.5,
     ),
     "smoke": dict(
         env_id="MemoryChain",
@@ -183,7 +187,7 @@ class EvalArgs(extras.EvalArgs):
     """Play held-out episodes to their end, and print the mean return as JSON."""
 
     checkpoint: Path = BUNDLED_POLICIES / "ppo_trxl_tiles.safetensors"
-    """checkpoint to evaluate, or a run folder for its best one"""
+    """checkpoint to evaluate, or a run folder for its last weights"""
     policy: Literal["trained", "greedy", "random"] = "trained"
     """policy to evaluate: trained samples its actions as in training, greedy takes the likeliest"""
     episodes: Count = 200
@@ -422,7 +426,7 @@ class Stack(nn.Module):
     """
 
     args: Args
-    layer: Any
+    layer: Any  # a class, such as `Block`
 
     def setup(self) -> None:
         self.blocks = [self.layer(self.args) for _ in range(self.args.num_layers)]
@@ -669,19 +673,19 @@ def ppo_loss(agent: Agent, params: Params, batch: Batch, ent_coef: float) -> tup
 
 # -------------------------------------------------------------------------------------------------------- rollout
 
-Carry = tuple[Episodes, Cache]  # `Episodes` has each environment's state, observation, age and random seed
+Carry = tuple[Episodes, Cache]  # `Episodes` has each environment's state, observation, age, seed, and whether it ended
 
 
 def rollout(agent: Agent, params: Params, episodes: Episodes, memory: Memory) -> tuple[Episodes, Transition, jax.Array]:
     """Play T steps in every environment. Also returns the value [B] of the observation after the last."""
     carry = start_rollout(agent, params, episodes, memory)
     # Compiled, on each device: for t in range(T): carry, steps[:, t] = rollout_step(agent, params, carry)
-    carry, steps = jax_tools.scan_steps(partial(rollout_step, agent, params), carry, agent.args.num_steps)
+    carry, steps = extras.scan_steps(partial(rollout_step, agent, params), carry, agent.args.num_steps)
     (episodes, _), last_value = end_rollout(agent, params, carry)
     return episodes, steps, last_value
 
 
-@data_parallel(outputs=SHARDED)  # compiled, and run by each device on its share
+@data_parallel(outputs=SHARDED)
 def start_rollout(agent: Agent, params: Params, episodes: Episodes, memory: Memory) -> Carry:
     """Keys and values depend on the weights, so the KV cache is prefilled from the memory after every update."""
     return episodes, agent.bind({"params": params}).core.start(memory)
@@ -700,7 +704,7 @@ def rollout_step(agent: Agent, params: Params, carry: Carry, choose: Callable = 
     network = agent.bind({"params": params})
     policy, value, cache, record = network.step(episodes.observation, cache, episodes.age)
     action = jax.vmap(choose)(policy, action_keys(episodes))  # one random key for each environment
-    next_episodes, outcome = step_envs(agent.env, episodes, action)
+    next_episodes, outcome = step_envs(agent.env, episodes, action)  # reward, terminated and truncated
     final_value = value_if_truncated(agent, params, outcome, next_episodes, cache)
 
     return (next_episodes, cache), Transition(
@@ -728,9 +732,9 @@ def value_if_truncated(agent: Agent, params: Params, outcome: Step, episodes: Ep
     return jax.lax.cond(truncated.any(), extra_forward_pass, lambda: jnp.zeros(len(truncated)))
 
 
-@data_parallel(outputs=SHARDED, donate=1)
+@data_parallel(outputs=SHARDED, donate=2)
 def end_rollout(agent: Agent, params: Params, carry: Carry) -> tuple[Carry, jax.Array]:
-    """The carry is overwritten (`donate`) and returned, so that XLA need not copy the cache."""
+    """The value to bootstrap from. The carry is returned only so that XLA can overwrite it (`donate`), not copy it."""
     episodes, cache = carry
     output = agent.bind({"params": params}).step(episodes.observation, cache, episodes.age)
     return (episodes, output.cache), output.value
@@ -762,12 +766,12 @@ def ppo_update(agent: Agent, learner: Learner, batch: Batch, iteration: int) -> 
     """Several epochs of minibatch gradient steps on one rollout."""
     args = agent.args
     learning_rate, ent_coef = schedules(args, iteration)
-    step = partial(gradient_step, agent, batch, learning_rate, ent_coef)
+    learn = partial(gradient_step, agent, batch, learning_rate, ent_coef)
     all_losses = []
     for epoch in range(args.update_epochs):
         minibatches = shuffle_envs(args, np.uint32(args.seed), iteration, epoch)
-        # Compiled, on each device: for i, envs in enumerate(minibatches): learner, losses[i] = step(learner, envs)
-        learner, losses = jax_tools.scan_minibatches(step, learner, minibatches)
+        # Compiled, on each device: for i, envs in enumerate(minibatches): learner, losses[i] = learn(learner, envs)
+        learner, losses = extras.scan_minibatches(learn, learner, minibatches)
         all_losses.append(losses)
         if args.target_kl is not None and losses["approx_kl"].mean() > args.target_kl:
             break
@@ -777,16 +781,11 @@ def ppo_update(agent: Agent, learner: Learner, batch: Batch, iteration: int) -> 
 def schedules(args: Args, iteration: int) -> tuple[float, float]:
     """The learning rate and the entropy weight."""
 
-    def anneal(first: float, last: float) -> float:
-        return first + (last - first) * iteration / args.num_iterations
+    def anneal(first: float, last: float | None) -> float:
+        return first if last is None else first + (last - first) * iteration / args.num_iterations
 
-    learning_rate = args.learning_rate
-    if args.anneal_lr:
-        learning_rate = anneal(args.learning_rate, args.final_learning_rate)
-    ent_coef = args.ent_coef
-    if args.final_ent_coef is not None:
-        ent_coef = anneal(args.ent_coef, args.final_ent_coef)
-    return learning_rate, ent_coef
+    learning_rate = anneal(args.learning_rate, args.final_learning_rate if args.anneal_lr else None)
+    return learning_rate, anneal(args.ent_coef, args.final_ent_coef)
 
 
 @data_parallel(outputs=REPLICATED)
@@ -810,12 +809,13 @@ def gradient_step(
     params, opt_state = learner
     rows = jax_tools.local_rows(envs, len(batch.advantage))  # this device's share of them, as indices into its batch
 
-    mean, variance = jax_tools.mean_and_variance(batch.advantage[rows])  # over all devices
+    mean, variance = jax_tools.mean_and_variance(batch.advantage[rows])  # of the minibatch, over all devices
     batch = batch._replace(advantage=(batch.advantage - mean) / (jnp.sqrt(variance) + args.advantage_eps))
 
     # The mean over devices and over micro-batches, which bound the memory of the backward pass.
     loss = partial(ppo_loss, agent, ent_coef=ent_coef)
-    gradient, metrics = jax_tools.mean_gradient(loss, params, batch, rows, args.micro_batch_steps // args.num_steps)
+    micro_batch_envs = args.micro_batch_steps // args.num_steps
+    gradient, metrics = jax_tools.mean_gradient(loss, params, batch, rows, micro_batch_envs, maxima=["ratio_error"])
     metrics["grad_norm"] = optax.tree.norm(gradient)
 
     direction, opt_state = make_optimizer(args).update(gradient, opt_state)
@@ -835,7 +835,7 @@ def make_optimizer(args: Args) -> optax.GradientTransformation:
 
 
 class TrainState(NamedTuple):
-    """All that a checkpoint holds. Random keys follow from the seed and from counters, so none is kept."""
+    """A checkpoint holds every field, also any that you add. Random keys follow from the seed and from counters."""
 
     params: Params
     optimizer: optax.OptState
@@ -850,14 +850,14 @@ def rng_key(seed: Any, name: str) -> jax.Array:
 
 
 def init_params(agent: Agent, seed: Any) -> Params:
-    """Flax takes the shapes of the weights from an example: the first step of one environment."""
-    example = unstarted(agent.env, rng_key(seed, "training"), count=1)
+    """Flax takes the shapes of the weights from the first step of one environment, which it only traces."""
+    example = jax.eval_shape(partial(unstarted, agent.env, count=1), rng_key(seed, "training"))
 
-    def first_step(network: Agent) -> None:
+    def first_step(network: Agent, episodes: Episodes) -> None:
         cache = network.core.start(network.core.empty_memory(1))
-        network.step(example.observation, cache, example.age)
+        network.step(episodes.observation, cache, episodes.age)
 
-    params = agent.init(rng_key(seed, "weights"), method=first_step)["params"]
+    params = agent.lazy_init(rng_key(seed, "weights"), example, method=first_step)["params"]
     return extras.add_params(agent, params, rng_key(seed, "extras"))  # none by default
 
 
@@ -871,12 +871,12 @@ def init_state(agent: Agent, seed: Any) -> TrainState:
     )
 
 
-def train(args: Args) -> dict[str, Any]:
-    """Train, or resume, and return the run's summary."""
+def train(args: Args, on_iteration: OnIteration | None = None) -> dict[str, Any]:
+    """Train, or resume, and return the run's summary. `on_iteration(metrics)` stops the run by returning True."""
     args = cli.with_saved_flags(args)
     mesh = jax_tools.make_mesh(args, args.minibatch_envs)
-    agent = Agent(args, make_env(args))
-    with extras.JaxRun(agent, init_state, mesh) as run:
+    agent = extras.reuse_compiled(Agent(args, make_env(args)))  # so that a sweep compiles once
+    with extras.JaxRun(args, agent, init_state, mesh, on_iteration) as run:
         state = run.starting_state()  # new, resumed, or from --load-model
         for iteration in run.iterations(state):
             episodes, steps, last_value = rollout(agent, state.params, state.episodes, state.memory)
@@ -886,7 +886,7 @@ def train(args: Args) -> dict[str, Any]:
             params = extras.update_statistics(agent, params, steps)  # of our additions; none by default
             memory = next_memory(agent, state.memory, steps)
 
-            state = TrainState(params, optimizer, episodes, memory)
+            state = state._replace(params=params, optimizer=optimizer, episodes=episodes, memory=memory)
             metrics = losses | extras.rollout_metrics(agent, batch)
             del steps, batch  # make room for a checkpoint, and for the next rollout
             run.record(state, metrics)
@@ -899,20 +899,13 @@ def train(args: Args) -> dict[str, Any]:
 def evaluate(args: EvalArgs) -> dict[str, Any]:
     """The mean return on held-out episodes."""
     jax_tools.start_jax(args.device)
+    edits = check_code(args.checkpoint, Args, args.other_script)
     checkpoint, trained = extras.open_checkpoint(args, Args)
     agent = Agent(trained, make_env(trained))
     params = extras.load_params(checkpoint, partial(init_params, agent), zeros=args.policy == "random")
-
-    def choose(policy: Policy, key: jax.Array) -> jax.Array:
-        if args.policy == "greedy":
-            return policy.mode()
-        if args.policy == "random" and not agent.env.has_action_mask:
-            return agent.env.random_action(key)
-        return policy.sample(key)  # for --policy random the weights are 0, so this is uniform over allowed actions
-
-    step = partial(rollout_step, choose=choose)
+    step = partial(rollout_step, choose=extras.action_rule(args.policy, agent.env))
     score = extras.score_episodes(args, agent, params, step, rng_key(np.uint32(args.seed), "evaluation"))
-    return {"env_id": trained.env_id, "policy": args.policy, **score}
+    return {"env_id": trained.env_id, "policy": args.policy, **score, **edits}
 
 
 def main() -> None:

@@ -25,6 +25,7 @@ from jax.sharding import Mesh, NamedSharding
 import ppo_trxl_jax as ppo
 from common import jax_tools
 from common.cli import parse_train_args
+from extras.ppo_trxl import scans
 
 # NVIDIA's figures for the H100 SXM with 80 GB, as XLA's GpuTargetConfigProto.
 _H100 = """
@@ -68,7 +69,7 @@ def compile_iteration(agent: ppo.Agent, mesh: Mesh) -> list[Any]:
         _, steps, last_value = ppo.rollout(agent, params, episodes, memory)
         batch = ppo.Batch(memory, steps, *ppo.advantages_and_targets(agent, params, steps, last_value))
         minibatches = np.zeros((1, args.minibatch_envs), np.int32)
-        jax_tools.learn((ppo.gradient_step, agent), [batch, 0.0, 0.0], (params, optimizer), minibatches)
+        scans.learn((ppo.gradient_step, agent), [batch, 0.0, 0.0], (params, optimizer), minibatches)
         ppo.next_memory(agent, memory, steps)
     return programs
 

@@ -3,11 +3,11 @@
 import functools
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Annotated, Any, TypeVar, get_args
+from typing import Annotated, Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -17,11 +17,11 @@ from jax.experimental.buffer_callback import buffer_callback
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from common import machine
-from common.checkpoint import Tensors, require_shapes
+from common.checkpoint import Tensors, named, weights_to_load
 from common.errors import require
 from common.flags import Count, Device, LaunchFlags, Range, RunArgs, Size, require_multiple
 from common.machine import check_device
-from common.run import advance, compiling
+from common.run import compiling
 
 AXIS = "envs"  # the mesh's one axis
 REPLICATED = PartitionSpec()  # every device has all of it
@@ -30,14 +30,12 @@ SHARDED = PartitionSpec(AXIS)  # each device has its share of the first axis
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _Tree = TypeVar("_Tree")
 
-Sharded = Annotated[_Tree, "sharded"]  # marks a field of a state for `put_on_mesh`
+Sharded = Annotated[_Tree, "Sharded"]  # marks a field of a state for `put_on_mesh`
 
 # By default XLA aborts if a CPU device waits a minute for another. It reads this only from the environment.
 _PATIENCE = "--xla_cpu_collective_call_terminate_timeout_seconds=1000000"
 # That pass would move work out of loops that mostly run no turn, such as the resets', and so do it on every step.
 _COMPILER_OPTIONS: dict[str, Any] = {"xla_disable_hlo_passes": "while-loop-invariant-code-motion"}
-_ACTING_STEPS = 8192  # of all environments in one call, on a CPU
-_LEARNING_STEPS = 2048  # small minibatches share a call, whose dispatch costs milliseconds
 
 _on_compile: ContextVar[Callable[[Any], None]] = ContextVar("on_compile", default=lambda program: None)
 
@@ -112,6 +110,9 @@ def make_mesh(args: DeviceArgs, minibatch_envs: int) -> Mesh:
     cores = _cpu_devices() if processes == 1 else 1  # hosts may differ in theirs
     start_jax(args.device, max(wanted, cores), args)
     present = jax.local_device_count()
+    if jax.config.values["jax_disable_jit"]:
+        require(processes == 1, "JAX_DISABLE_JIT runs on one device: unset it, or drop --num-processes")
+        wanted = 1
     each = wanted or largest_divisor(minibatch_envs // processes, present)
     too_many = f"--num-devices {args.num_devices} is more than the {jax.device_count()} present: lower it"
     require(each <= present, too_many)
@@ -131,12 +132,22 @@ def put_on_mesh(state: Any, mesh: Mesh) -> Any:
 
 
 def specs_of(state_type: type) -> dict[str, PartitionSpec]:
+    """By the text of each annotation, which is all there is under `from __future__ import annotations`."""
     kinds = state_type.__annotations__
-    return {name: SHARDED if "sharded" in get_args(kind) else REPLICATED for name, kind in kinds.items()}
+    return {name: SHARDED if re.search(r"\bSharded\b", str(kind)) else REPLICATED for name, kind in kinds.items()}
 
 
-def _put(sharding: Any, array: Any) -> jax.Array:
-    return jax.make_array_from_callback(array.shape, sharding, np.asarray(array).__getitem__)
+def _put(sharding: Any, array: Any) -> Any:
+    if _is_key(array):
+        return jax.random.wrap_key_data(_put(sharding, jax.random.key_data(array)), dtype=array.dtype)
+    array = np.asarray(array)
+    if array.dtype != jax.dtypes.canonicalize_dtype(array.dtype):  # 64 bits, which JAX would round
+        return array if array.ndim else array.item()
+    return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
+
+
+def _is_key(leaf: Any) -> bool:
+    return hasattr(leaf, "dtype") and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
 # ---------------------------------------------------------------------------------------------- compiled functions
@@ -148,9 +159,9 @@ def data_parallel(
     """Compile a function that each device runs on its share of the data: `jax.jit` of `jax.shard_map`.
 
     The first argument is static, and must decide the shapes of the others. Those stay as they lie on the mesh; NumPy
-    arrays and numbers are replicated, and if there is nothing else, one device does the work. Number `donate` among
-    them is overwritten. `outputs` says whether the results are REPLICATED or SHARDED. The first call compiles, which a
-    run counts as start-up, and then calls `when_compiled(static)`.
+    arrays and numbers are replicated, and if there is nothing else, one device does the work. The argument at the
+    position `donate` is overwritten. `outputs` says whether the results are REPLICATED or SHARDED. The first call
+    compiles, which a run counts as start-up, and then calls `when_compiled(static)`.
     """
 
     def decorate(function: Any) -> Any:
@@ -160,6 +171,8 @@ def data_parallel(
 
         @functools.wraps(function)
         def call(static: Any, *arguments: Any) -> Any:
+            if jax.config.values["jax_disable_jit"]:
+                return _run_uncompiled(functools.partial(function, static, *arguments))
             meshes = (leaf.sharding.mesh for leaf in jax.tree.leaves(arguments) if _is_on_mesh(leaf))
             mesh = next(meshes, None) or Mesh(jax.local_devices()[:1], (AXIS,))
             slot = slot_for(static, mesh)
@@ -188,8 +201,14 @@ def _compile(function: Any, arguments: Any, mesh: Mesh, outputs: Any, donate: in
     # Without check_vma, a gradient with respect to replicated weights is each device's own, and not their sum.
     on_mesh = jax.shard_map(function, mesh=mesh, in_specs=inputs, out_specs=outputs, check_vma=False)
     in_shardings, out_shardings = jax.tree.map(functools.partial(NamedSharding, mesh), (inputs, outputs))
-    jitted = jax.jit(on_mesh, in_shardings=in_shardings, out_shardings=out_shardings, donate_argnums=donate)
+    donated = () if donate is None else donate - 1  # the static argument is gone
+    jitted = jax.jit(on_mesh, in_shardings=in_shardings, out_shardings=out_shardings, donate_argnums=donated)
     return jitted.lower(*arguments).compile(_COMPILER_OPTIONS)
+
+
+def _run_uncompiled(function: Callable[[], _Tree]) -> _Tree:
+    """On one device. A `vmap` over nothing gives the collectives their axis, and leaves all arrays as they are."""
+    return jax.tree.map(lambda x: x.squeeze(0), jax.vmap(function, axis_name=AXIS, axis_size=1)())
 
 
 def run_program(program: Any, arguments: Any) -> Any:
@@ -225,7 +244,8 @@ def _make_room(num_bytes: int) -> None:
 
 def local_rows(rows: jax.Array, rows_per_device: int) -> jax.Array:
     """From rows of a sharded array, in order and equally many from each device, to this device's rows of its share."""
-    return rows.reshape(jax.lax.axis_size(AXIS), -1)[jax.lax.axis_index(AXIS)] % rows_per_device
+    devices = jax.lax.axis_size(AXIS)
+    return rows if devices == 1 else rows.reshape(devices, -1)[jax.lax.axis_index(AXIS)] % rows_per_device
 
 
 def mean_and_variance(x: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -234,10 +254,12 @@ def mean_and_variance(x: jax.Array) -> tuple[jax.Array, jax.Array]:
     return mean, jax.lax.pmean(jnp.square(x - mean).mean(), AXIS)
 
 
-def mean_gradient(loss: Callable[..., Any], params: _Tree, batch: Any, rows: Any, at_once: int) -> tuple[_Tree, Any]:
+def mean_gradient(
+    loss: Callable[..., Any], params: _Tree, batch: Any, rows: Any, at_once: int, maxima: Sequence[str] = ()
+) -> tuple[_Tree, Any]:
     """The gradient and the metrics of `loss(params, batch[rows])`, over all devices, from `at_once` rows at a time.
 
-    Each metric is a mean, but `ratio_error` is the largest.
+    Each metric is a mean, but for those named in `maxima`.
     """
     micro_batches = rows.reshape(-1, largest_divisor(len(rows), at_once))
 
@@ -253,74 +275,7 @@ def mean_gradient(loss: Callable[..., Any], params: _Tree, batch: Any, rows: Any
     else:
         gradient, metrics = jax.lax.scan(add, jax.tree.map(jnp.zeros_like, params), micro_batches)
     gradient, means = jax.lax.pmean((gradient, jax.tree.map(jnp.mean, metrics)), AXIS)
-    if "ratio_error" in metrics:
-        means["ratio_error"] = jax.lax.pmax(metrics["ratio_error"].max(), AXIS)
-    return gradient, means
-
-
-# ---------------------------------------------------------------------------------------------------------- scans
-# Each is cut into several calls, between which the bar moves and Ctrl-C takes effect. A call back into Python could do
-# that from within one program, but JAX does not cache such programs. The `step` is `partial(function, agent, *arrays)`,
-# where the agent is static, and has the script's `args` and its `env`.
-
-
-def scan_steps(step: functools.partial, carry: Any, count: int) -> tuple[Any, Any]:
-    """Repeat `carry, result = step(carry)`, and stack the results as [environments, count, ...].
-
-    The carry and the results are SHARDED. The carry is overwritten.
-    """
-    agent, *arrays = _arguments_of(step)
-    is_cpu = jax.default_backend() == "cpu"
-    length = largest_divisor(count, limit=_ACTING_STEPS // agent.args.num_envs) if is_cpu else count
-    parts = []
-    for _ in range(count // length):
-        carry, part = act((step.func, agent, length), arrays, carry)
-        parts.append(agent.env.wait(part))  # which raises any error of a Gymnasium environment
-        advance(length / count / (1 + agent.args.update_epochs))  # on the bar, the rollout counts as one epoch
-    return carry, _join(agent, parts) if len(parts) > 1 else parts[0]
-
-
-def scan_minibatches(step: functools.partial, carry: Any, minibatches: Any) -> tuple[Any, dict[str, np.ndarray]]:
-    """`jax.lax.scan` over the minibatches of an epoch. The carry and the resulting metrics are REPLICATED."""
-    agent, *arrays = _arguments_of(step)
-    count, num_envs = minibatches.shape
-    length = largest_divisor(count, limit=_LEARNING_STEPS // (num_envs * agent.args.num_steps))
-    carry = _copy(agent, carry)  # `learn` overwrites it, and Ctrl-C saves the caller's
-    parts = []
-    for chunk in np.asarray(minibatches).reshape(-1, length, num_envs):
-        carry, metrics = learn((step.func, agent), arrays, carry, chunk)
-        parts.append(metrics)
-        advance(length / count / (1 + agent.args.update_epochs))
-    return carry, {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
-
-
-def _arguments_of(step: functools.partial) -> tuple[Any, ...]:
-    if step.keywords:
-        raise TypeError(f"give {', '.join(step.keywords)} to partial({step.func.__name__}, ...) by position")
-    return step.args
-
-
-@data_parallel(outputs=SHARDED, donate=1, when_compiled=lambda static: static[1].env.finish_compiling())
-def act(static: tuple[Any, Any, int], arrays: list[Any], carry: Any) -> tuple[Any, Any]:
-    function, agent, length = static
-    carry, results = jax.lax.scan(lambda carry, _: function(agent, *arrays, carry), carry, length=length)
-    return carry, jax.tree.map(lambda x: x.swapaxes(0, 1), results)
-
-
-@data_parallel(outputs=REPLICATED, donate=1)
-def learn(static: tuple[Any, Any], arrays: list[Any], carry: Any, xs: Any) -> tuple[Any, Any]:
-    function, agent = static
-    return jax.lax.scan(functools.partial(function, agent, *arrays), carry, xs)
-
-
-@data_parallel(outputs=SHARDED)
-def _join(agent: Any, parts: list[Any]) -> Any:
-    return jax.tree.map(lambda *arrays: jnp.concatenate(arrays, axis=1), *parts)
-
-
-@data_parallel(outputs=REPLICATED)
-def _copy(agent: Any, tree: _Tree) -> _Tree:
-    return jax.tree.map(jnp.copy, tree)
+    return gradient, means | {name: jax.lax.pmax(metrics[name].max(), AXIS) for name in maxima}
 
 
 # ---------------------------------------------------------------------------------------- calls back into Python
@@ -368,6 +323,7 @@ def gather_numbers(number: int) -> list[int]:
 
 def to_tensors(tree: Any) -> Tensors:
     """Name every array by its path, and fetch it whole from all devices and processes."""
+    tree = with_key_data(tree)
     if jax.process_count() > 1:
         tree = multihost_utils.process_allgather(tree, tiled=True)
     _make_room(size_in_bytes(tree))
@@ -376,6 +332,8 @@ def to_tensors(tree: Any) -> Tensors:
 
 def _fetch(array: Any) -> np.ndarray:
     """JAX keeps a joined copy for as long as the array that was fetched lives. So this fetches a short-lived alias."""
+    if np.size(array) == 0:  # XLA may give it shards of the whole shape, which JAX cannot join
+        return np.zeros(array.shape, array.dtype)
     if isinstance(array, jax.Array):
         shards = [shard.data for shard in array.addressable_shards]
         array = jax.make_array_from_single_device_arrays(array.shape, array.sharding, shards)
@@ -383,11 +341,24 @@ def _fetch(array: Any) -> np.ndarray:
 
 
 def from_tensors(shapes: _Tree, tensors: Tensors, prefix: str = "") -> _Tree:
-    """Undo `to_tensors` for a tree like `shapes`, whose names start with `prefix`."""
-    wanted = {prefix + tensor_name(path): leaf for path, leaf in jax.tree.leaves_with_path(shapes)}
-    saved = {name: tensors[name] for name in wanted if name in tensors}
-    require_shapes(saved, wanted, "use the script and --env-id that it was trained with")
-    return jax.tree.map_with_path(lambda path, _: saved[prefix + tensor_name(path)], shapes)
+    """Undo `to_tensors` for a tree like `shapes`. The tensors whose names start with `prefix` must be just its own.
+
+    Under --load-partly they need not be, and a leaf that is not loaded stays as it is in `shapes`.
+    """
+    stored = jax.eval_shape(with_key_data, shapes)
+    wanted = {tensor_name(path): leaf for path, leaf in jax.tree.leaves_with_path(stored)}
+    saved = weights_to_load(named(tensors, prefix), wanted, "use the script and --env-id that it was trained with")
+
+    def restore(path: Any, leaf: Any) -> Any:
+        array = saved.get(tensor_name(path), leaf)
+        return array if _is_key(array) or not _is_key(leaf) else jax.random.wrap_key_data(array, dtype=leaf.dtype)
+
+    return jax.tree.map_with_path(restore, shapes)
+
+
+def with_key_data(tree: Any) -> Any:
+    """Random keys become the integers that they hold."""
+    return jax.tree.map(lambda leaf: jax.random.key_data(leaf) if _is_key(leaf) else leaf, tree)
 
 
 def tensor_name(path: Any) -> str:

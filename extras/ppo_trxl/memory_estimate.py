@@ -19,17 +19,16 @@ def require_memory(args: Any, shapes: Any, mesh: Mesh) -> float:
     `shapes` are those of the script's state. On an accelerator only the stored arrays count, and
     `require_planned_memory` has the last word.
     """
-    replicated, _ = _state_bytes(shapes)
-    episodes = size_in_bytes(shapes.episodes)
+    replicated, sharded_state = _state_bytes(shapes)
     memory = size_in_bytes(shapes.memory)
     observations = size_in_bytes(shapes.episodes.observation)
     rollout = args.num_steps * (observations + 4 * args.num_envs * (args.num_layers * args.width + 80))
-    stored = 2 * episodes + 3 * memory + 2 * rollout
+    stored = 2 * sharded_state + memory + 2 * rollout
     at_least = _require(stored / mesh.size + 2 * replicated, mesh, _SIZE_FLAGS)
     if jax.default_backend() != "cpu":
         return at_least
 
-    sharded = 4 * episodes + 5 * memory + 3 * rollout
+    sharded = 4 * sharded_state + memory + 3 * rollout
     width = max(args.width, args.qkv_width or 0, args.head_width or 0)
     attention = args.num_heads * (args.window_mem + args.window_grad)
     steps = min(args.minibatch_envs // mesh.size * args.num_steps, max(args.micro_batch_steps, args.num_steps))

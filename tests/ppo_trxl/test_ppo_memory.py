@@ -2,6 +2,7 @@
 
 from functools import partial
 from types import SimpleNamespace
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -11,7 +12,7 @@ from launching import PPO, refusal, rows
 import ppo_trxl_jax as ppo
 from common import jax_tools
 from common.errors import UserError
-from common.jax_tools import SHARDED, data_parallel, inspecting_programs, make_mesh, planned_bytes
+from common.jax_tools import SHARDED, Sharded, data_parallel, inspecting_programs, make_mesh, planned_bytes
 from envs.jax_catalog import make_env
 from extras.ppo_trxl.memory_estimate import require_memory, require_planned_memory
 
@@ -50,7 +51,25 @@ def test_the_papers_network_fits_an_8_gb_card_and_a_smaller_one_hears_of_chunk_s
         require_memory(args, shapes, card(1))
 
 
+def test_a_new_field_of_the_state_counts_by_its_sharding(monkeypatch):
+    class State(NamedTuple):
+        everywhere: Any
+        shared: Sharded[Any]
+        episodes: Sharded[Any]
+        memory: Sharded[Any]
+
+    args = ppo.Args(preset="smoke")
+    shapes = jax.eval_shape(partial(ppo.init_state, ppo.Agent(args, make_env("MemoryChain", 5))), 0)
+    two_cards = SimpleNamespace(size=2, local_devices=card(80).local_devices)
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    table = jax.ShapeDtypeStruct((8, 1000), np.uint8)
+    states = [State(*fields, shapes.episodes, shapes.memory) for fields in [((), ()), (table, ()), ((), table)]]
+    for estimate in (partial(require_memory, args), partial(require_planned_memory, args, 0)):
+        neither, replicated, sharded = (estimate(state, two_cards) for state in states)
+        assert (replicated - neither, sharded - neither) == (2 * 8000, 8000)  # the last state and the next
+
+
 def test_a_run_whose_programs_do_not_fit_is_refused_before_its_first_step(monkeypatch, capsys, tmp_path):
     monkeypatch.setattr(jax_tools, "planned_bytes", lambda *_: 2**50)
-    assert "lower --chunk-steps" in refusal(capsys, PPO, "--preset", "smoke", "--run-dir", tmp_path)
+    assert "lower --chunk-steps" in refusal(capsys, PPO, "--preset", "smoke", "--width", 6, "--run-dir", tmp_path)
     assert not rows(tmp_path) and not (tmp_path / "checkpoints").exists()

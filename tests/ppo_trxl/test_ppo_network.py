@@ -2,19 +2,15 @@
 
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import trxl_oracle as oracle
-from launching import latest, rows
 from numpy.testing import assert_allclose, assert_array_equal
 
 import ppo_trxl_jax as ppo
-from common.jax_tools import Sharded
 from envs.jax_env import JaxEnv
 from envs.packed import Observation
 
@@ -169,50 +165,3 @@ def test_the_default_network_has_the_originals_size_and_initialisation():
     assert_allclose(params["blocks_1"]["gate2"]["w_rzh"]["kernel"].std(), 256**-0.5, rtol=0.02)
     for head, layer, gain in [("actor", "hidden1", 2**0.5), ("actor", "output", 0.01), ("critic", "output", 1.0)]:
         assert_allclose(np.linalg.svd(params[head][layer]["kernel"], compute_uv=False), gain, rtol=1e-4)
-
-
-class LSTM(nn.Module):
-    """Its state is a pair, which the rest of the script never looks into."""
-
-    args: ppo.Args
-
-    def setup(self):
-        self.cell = nn.LSTMCell(self.args.width)
-
-    def empty_memory(self, num_envs):
-        return (jnp.zeros((num_envs, 1, self.args.width)),) * 2
-
-    def start(self, memory):
-        return jax.tree.map(lambda x: x[:, 0], memory)
-
-    def step(self, x, state, age):
-        state, output = self.cell(jax.tree.map(lambda part: jnp.where(age[:, None] == 0, 0.0, part), state), x)
-        return output, state, state
-
-    def unroll(self, x, history, age):
-        def step(lstm, state, x, age):
-            output, state, _ = lstm.step(x, state, age)
-            return state, output
-
-        scan = nn.scan(step, variable_broadcast="params", split_rngs={"params": False}, in_axes=1, out_axes=1)
-        return scan(self, self.start(history), x, age)[1]
-
-
-def test_another_memory_takes_one_class_and_another_field_of_the_state_one_line(monkeypatch, tmp_path):
-    class State(NamedTuple):
-        params: Any
-        visits: Sharded[jax.Array]
-        optimizer: Any
-        episodes: Sharded[Any]
-        memory: Sharded[Any]
-
-    def make_state(params, optimizer, episodes, memory):
-        return State(params, episodes.number, optimizer, episodes, memory)
-
-    monkeypatch.setattr(ppo, "Block", LSTM)
-    monkeypatch.setattr(ppo, "TrainState", make_state)
-    ppo.train(ppo.Args(preset="smoke", num_layers=1, num_devices=2, run_dir=tmp_path))
-    assert all(row["losses/ratio_error"] < 1e-5 and row["losses/approx_kl"] > 0 for row in rows(tmp_path))
-    tensors = latest(tmp_path)
-    assert tensors["memory/0/1"].shape == (8, 1, 16) and tensors["memory/0/1"].all()
-    assert tensors["visits"].tolist() == [10] * 8

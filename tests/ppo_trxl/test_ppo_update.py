@@ -13,7 +13,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 from toy_envs import noise
 
 import ppo_trxl_jax as ppo
-from common import jax_tools
 from common.jax_tools import (
     AXIS,
     REPLICATED,
@@ -26,6 +25,7 @@ from common.jax_tools import (
 )
 from envs.packed import unpack
 from extras import ppo_trxl as extras
+from extras.ppo_trxl import scans
 
 ARGS = ppo.Args(preset="smoke", window_mem=5, previous_action_reward=True, learning_rate=0.01, total_timesteps=1280)
 ENV = extras.PreviousActionAndReward.around(noise())
@@ -215,8 +215,8 @@ def test_schedules():
 def test_a_kl_above_the_target_skips_the_remaining_epochs(monkeypatch):
     agent, state = setup(2)
     batch = jax.device_put(next(updates(1))[1], jax.NamedSharding(mesh_of(2), SHARDED))
-    learn = jax_tools.learn
-    monkeypatch.setattr(jax_tools, "learn", lambda step, *rest: learn((step[0], agent), *rest))  # compiled already
+    learn = scans.learn
+    monkeypatch.setattr(scans, "learn", lambda step, *rest: learn((step[0], agent), *rest))  # compiled already
     learners = [ppo.Agent(dataclasses.replace(ARGS, target_kl=target), ENV) for target in (1e-12, 10.0)]
     steps = [ppo.ppo_update(learner, state[:2], batch, 0)[1]["charts/gradient_steps"] for learner in learners]
     assert steps == [2, 4]
@@ -231,9 +231,9 @@ def test_an_update_leaves_the_state_before_it_intact():
 
 def test_a_long_iteration_reports_between_its_calls_and_is_the_same(monkeypatch):
     whole, shares = next(updates(1)), []
-    monkeypatch.setattr(jax_tools, "_ACTING_STEPS", 4 * ARGS.num_envs)
-    monkeypatch.setattr(jax_tools, "_LEARNING_STEPS", 1)
-    monkeypatch.setattr(jax_tools, "advance", shares.append)
+    monkeypatch.setattr(scans, "_ACTING_STEPS", 4 * ARGS.num_envs)
+    monkeypatch.setattr(scans, "_LEARNING_STEPS", 1)
+    monkeypatch.setattr(scans, "advance", shares.append)
     chunked = next(updates(1, track=True))  # an idle flag, for which `learn` is compiled anew
     assert shares == pytest.approx([1 / 12] * 4 + [1 / 6] * 4)
     assert_array_equal(chunked[1].steps.action, whole[1].steps.action)
@@ -243,7 +243,7 @@ def test_a_long_iteration_reports_between_its_calls_and_is_the_same(monkeypatch)
 def test_a_function_is_traced_once_and_announced_before_it_runs():
     events = []
 
-    @data_parallel(outputs=REPLICATED, donate=0, when_compiled=lambda amount: events.append("compiled"))
+    @data_parallel(outputs=REPLICATED, donate=1, when_compiled=lambda amount: events.append("compiled"))
     def add(amount, x):
         events.append("traced")
         return update_on_host(lambda _: events.append("run"), (x + amount,))[0]

@@ -70,7 +70,8 @@ def test_the_wheel_gives_five_commands_that_work_from_any_folder(site, shell, tm
 
 
 def test_the_walk_from_a_copy_to_a_labelled_comparison(shell, tmp_path):
-    install, *blocks = re.findall(r"```(\w*)\n(.*?)```", (ROOT / "docs" / "modifying.md").read_text(), re.DOTALL)
+    walk, _ = (ROOT / "docs" / "modifying.md").read_text().split("## A copy and its checkpoints")
+    install, *blocks = re.findall(r"```(\w*)\n(.*?)```", walk, re.DOTALL)
     assert install[1].startswith("pip install")
     copy, printed = tmp_path / "my_idea.py", ""
     for kind, block in blocks:

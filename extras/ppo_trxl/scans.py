@@ -1,0 +1,78 @@
+"""The script's two compiled loops: over the steps of a rollout, and over the minibatches of an epoch.
+
+Each is cut into several calls, between which the bar moves and Ctrl-C takes effect. A call back into Python could do
+that from within one program, but JAX does not cache such programs. The `step` is `partial(function, agent, *arrays)`,
+where the agent is static.
+"""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from common.jax_tools import REPLICATED, SHARDED, data_parallel, largest_divisor
+from common.run import advance
+
+_ACTING_STEPS = 8192  # of all environments in one call, on a CPU
+_LEARNING_STEPS = 2048  # small minibatches share a call, whose dispatch costs milliseconds
+
+
+def scan_steps(step: partial, carry: Any, count: int) -> tuple[Any, Any]:
+    """Repeat `carry, result = step(carry)`, and stack the results as [environments, count, ...].
+
+    The carry and the results are SHARDED. The carry is overwritten.
+    """
+    agent, *arrays = _arguments_of(step)
+    is_cpu = jax.default_backend() == "cpu"
+    length = largest_divisor(count, limit=_ACTING_STEPS // agent.args.num_envs) if is_cpu else count
+    parts = []
+    for _ in range(count // length):
+        carry, part = act((step.func, agent, length), arrays, carry)
+        parts.append(agent.env.wait(part))  # which raises any error of a Gymnasium environment
+        advance(length / count / (1 + agent.args.update_epochs))  # on the bar, the rollout counts as one epoch
+    return carry, _join(agent, parts) if len(parts) > 1 else parts[0]
+
+
+def scan_minibatches(step: partial, carry: Any, minibatches: Any) -> tuple[Any, dict[str, np.ndarray]]:
+    """`jax.lax.scan` over the minibatches of an epoch. The carry and the resulting metrics are REPLICATED."""
+    agent, *arrays = _arguments_of(step)
+    count, num_envs = minibatches.shape
+    length = largest_divisor(count, limit=_LEARNING_STEPS // (num_envs * agent.args.num_steps))
+    carry = _copy((step.func, agent), carry)  # `learn` overwrites it, and Ctrl-C saves the caller's
+    parts = []
+    for chunk in np.asarray(minibatches).reshape(-1, length, num_envs):
+        carry, metrics = learn((step.func, agent), arrays, carry, chunk)
+        parts.append(metrics)
+        advance(length / count / (1 + agent.args.update_epochs))
+    return carry, {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+
+def _arguments_of(step: partial) -> tuple[Any, ...]:
+    if step.keywords:
+        raise TypeError(f"give {', '.join(step.keywords)} to partial({step.func.__name__}, ...) by position")
+    return step.args
+
+
+@data_parallel(outputs=SHARDED, donate=2, when_compiled=lambda static: static[1].env.finish_compiling())
+def act(static: tuple[Any, Any, int], arrays: list[Any], carry: Any) -> tuple[Any, Any]:
+    function, agent, length = static
+    carry, results = jax.lax.scan(lambda carry, _: function(agent, *arrays, carry), carry, length=length)
+    return carry, jax.tree.map(lambda x: x.swapaxes(0, 1), results)
+
+
+@data_parallel(outputs=REPLICATED, donate=2)
+def learn(static: tuple[Any, Any], arrays: list[Any], carry: Any, xs: Any) -> tuple[Any, Any]:
+    function, agent = static
+    return jax.lax.scan(partial(function, agent, *arrays), carry, xs)
+
+
+@data_parallel(outputs=SHARDED)
+def _join(agent: Any, parts: list[Any]) -> Any:
+    return jax.tree.map(lambda *arrays: jnp.concatenate(arrays, axis=1), *parts)
+
+
+@data_parallel(outputs=REPLICATED)
+def _copy(static: Any, tree: Any) -> Any:
+    return jax.tree.map(jnp.copy, tree)
