@@ -148,7 +148,7 @@ class Args(extras.Args, LaunchArgs, ControllerArgs, MemoryArgs, VisionArgs, RunA
 
     # The data set
     max_steps: Count | None = None
-    """frames after which an episode is truncated; by default the game's limit, or else 1000"""
+    """frames after which an episode is truncated; by default the game's limit, if it has one"""
     collect_episodes: Count = 10_000
     """number of episodes to collect for training V and M"""
     collect_policy: Literal["network", "sticky", "scripted"] = "network"
@@ -190,7 +190,7 @@ class Args(extras.Args, LaunchArgs, ControllerArgs, MemoryArgs, VisionArgs, RunA
     temperature: Positive = 1.0
     """temperature of M's samples; above 1 the dream is more random than M believes the game to be"""
     dream_steps: Count | None = None
-    """frames after which a training dream is truncated; by default --max-steps"""
+    """frames after which a training dream is truncated; by default --max-steps, the game's limit, or 1000"""
     dream_end: Literal["threshold", "sample", "expected"] = "threshold"
     """how a dream ends. threshold: once the predicted probability of ending exceeds 1 / (1 + --done-weight);
     sample: at random, with the predicted probability;
@@ -287,7 +287,7 @@ class EvalArgs(extras.EvalArgs):
 def start_episodes(args: Args, seeds: np.ndarray, **options: Any) -> tuple[list[Game], np.ndarray]:
     """A game of --env-id for each seed, and the first frames [B, 64, 64, 3]. `options` go to `Game.reset`.
 
-    Observation: a uint8 frame [64, 64, 3], whatever the game's own size and colours.
+    Observation: a uint8 frame [64, 64, 3], whatever the game's size and colours, unless it has `parts`.
     Action: A numbers, which for discrete actions are one-hot.
     Reward: the sum over the --action-repeat frames of a step.
     """
@@ -645,7 +645,7 @@ class Agent(nn.Module):
         super().__init__()
         self.args = args
         self.game = game
-        self.vision = VISION_KINDS[args.vision](args)
+        self.vision = extras.make_vision(VISION_KINDS[args.vision], args, game.parts)  # one V for each picture
         self.memory = MdnRnn(args, game.action_size)
         self.controller = Controller(args, game)
         self.register_buffer("digests", torch.zeros(3, 32, dtype=torch.uint8))
@@ -1243,7 +1243,7 @@ def generation_seeds(args: Args, generation: int) -> np.ndarray:  # [P, E]
 def score_candidates(args: Args, ranks: RankPool, candidates: np.ndarray, seeds: np.ndarray, max_steps: int) -> Tensors:
     """Candidate i plays the episodes `seeds[i]`. The ranks share them out, and give "return" and "length" [P, E]."""
     if args.train_in == "dream":
-        max_steps = min(max_steps, args.dream_steps or max_steps)
+        max_steps = min(max_steps, args.dream_steps or args.dream_limit)
         return ranks.map(dream_returns, seeds, args.dreams_per_task, candidates=candidates, max_steps=max_steps)
     options = {"max_steps": max_steps, **extras.search_options(args)}  # our --patience and --epsilon, 0 by default
     return ranks.map(episode_returns, seeds, args.episodes_per_task, candidates=candidates, **options)
@@ -1259,7 +1259,7 @@ def validate_controller(args: Args, ranks: RankPool, state: TrainState) -> dict[
 
     if args.train_in == "dream":
         seeds = episode_seeds(args.seed, "validate", args.eval_dreams)
-        results = ranks.map(dream_returns, seeds, args.dreams_per_task, candidates=mean, max_steps=args.step_limit)
+        results = ranks.map(dream_returns, seeds, args.dreams_per_task, candidates=mean, max_steps=args.dream_limit)
         metrics |= describe("eval/dream_return", results["return"])
         if not args.select_in_game:
             score = metrics.get("eval/dream_return", -math.inf)

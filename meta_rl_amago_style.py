@@ -144,7 +144,7 @@ class Args(extras.Args, NetworkArgs, RunArgs):
     target_actor: bool = True
     """compute TD targets with the actor's target network rather than with the actor"""
     reward_scale: Inherited[Positive] = 10.0
-    """factor on the rewards in the TD targets"""
+    """factor on the rewards in the TD targets; at 10, huge or tiny rewards are first divided by the largest so far"""
     popart: Inherited[bool] = True
     """normalise the Q-values with PopArt, by running moments of the TD targets; always off with --two-hot"""
     critic_coef: NonNegative = 10.0
@@ -874,7 +874,7 @@ class Agent(nn.Module):
 
         self.distribution = partial(Categorical, args)  # makes a policy of the actor's outputs and an action mask
         num_outputs = shape.num_actions
-        if not shape.is_single_choice:  # MultiDiscrete, MultiBinary or Box
+        if not shape.is_single_choice:  # any space but Discrete
             self.distribution, num_outputs = extras.other_distribution(shape, self.distribution)
         self.actor = make_actor(args, num_outputs)
         self.critics, self.td_loss = make_critics(args, shape)
@@ -926,7 +926,7 @@ def transitions_of(steps: Steps, layout: Layout) -> Transitions:
     return Transitions(
         action=steps.previous_action.roll(-1, 0)[:, None],
         action_mask=None if steps.action_mask is None else steps.action_mask[:, None],
-        reward=steps.previous_reward.roll(-1, 0),
+        reward=steps.previous_reward.roll(-1, 0) / steps.reward_unit,  # 1, unless rewards are huge or tiny
         terminated=steps.terminated.roll(-1, 0),
         valid=layout.offsets.roll(-1, 0) > 0,  # the next step begins no other window
     )
@@ -1090,7 +1090,7 @@ def current_epsilon(args: Args, epoch: int, trials: Trials) -> np.ndarray:  # [B
     eps_at_start = annealed(*args.epsilon)
     eps_at_end = annealed(*args.end_epsilon) if args.exploration == "bilevel" else eps_at_start
     max_steps = trials.shape.max_steps
-    eps = eps_at_start + (eps_at_end - eps_at_start) * trials.time / max_steps
+    eps = eps_at_start + (eps_at_end - eps_at_start) * trials.time.clip(max=max_steps) / max_steps
     if args.exploration == "ends":  # for the T-Maze, where one slip in the corridor spoils the trial
         eps[(trials.time > 0) & (trials.time < max_steps - 3)] = 0.5 / max_steps
     if args.random_epsilon:
@@ -1283,7 +1283,7 @@ def train(args: Args, on_iteration: OnIteration | None = None) -> dict[str, Any]
                 metrics = train_on_replay(agent, state.optimizer, replay_buffer, epoch, rng, ranks)
 
                 metrics |= extras.rollout_metrics(finished, current_epsilon(args, epoch, trials))
-                metrics |= extras.evaluate_if_due(args, epoch, metrics, partial(RolloutPolicy, agent))
+                metrics |= extras.evaluate_if_due(args, epoch, metrics, partial(RolloutPolicy, agent), trials)
                 run.record(state.save(), metrics)
     return run.summary
 

@@ -62,7 +62,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         gamma=0.99, ent_coef=0.01,
     ),
     "gym": dict(
-        env_id="CartPole-v1", prefer_gymnax=False, normalize_observations=True, normalize_rewards=True,
+        env_id="CartPole-v1", normalize_observations=True, normalize_rewards=True,
         total_timesteps=1_000_000, num_envs=32, num_steps=32, checkpoint_every=50, num_devices=1,
         window_mem=16, window_grad=16, width=64, num_heads=2, num_layers=1, initial_std=0.5,
         update_epochs=4, num_minibatches=8, learning_rate=5e-3, adam_eps=1e-2,  # eps damps the weights, not log_std
@@ -115,7 +115,7 @@ class Args(extras.Args, NetworkArgs, RunArgs):
     """Train PPO with a gated Transformer-XL. `--preset gym` suits your own environment; `eval` scores a policy."""
 
     env_id: Inherited[str] = "Craftax-Symbolic-v1"  # --load-model takes an `Inherited` flag too, unless it is given
-    """environment: a Craftax, Gymnasium or gymnax id, MemoryChain, module:Id-v0 or module:factory"""
+    """environment: a Craftax or Gymnasium id, MemoryChain, gymnax:Id, module:Id-v0 or module:factory"""
     total_timesteps: Count = 1_000_000_000
     """budget in environment steps, rounded down to whole iterations"""
     num_envs: Count = 1024
@@ -566,10 +566,10 @@ class Agent(nn.Module):
     def heads(self, features: jax.Array, action_mask: jax.Array | None) -> tuple[Policy, jax.Array]:
         output = self.actor(features)
         value = self.critic(features)[..., 0]
+        if self.env.action_counts is not None:  # several choices, or choices and numbers
+            return extras.joint_policy(self, softmax_policy, Gaussian, output, action_mask), value
         if self.env.action_bounds is not None:
             return Gaussian(output, jnp.broadcast_to(self.log_std, output.shape)), value
-        if self.env.action_counts is not None:  # MultiDiscrete actions
-            return extras.multi_categorical(softmax_policy, self.env.action_counts, output, action_mask), value
         return softmax_policy(output, action_mask), value
 
     def step(self, observation: Observation, cache: Cache, age: jax.Array) -> StepOutput:  # [B]

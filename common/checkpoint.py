@@ -186,7 +186,7 @@ def read_config(run_dir: Path) -> dict[str, Any]:
         config = json.loads(path.read_bytes())
         if _is_well_formed(config):
             config["edited"] = config.get("checksum") not in (None, _config_checksum(config))
-            upgrade_config(config)
+            upgrade_config(config, lambda: read_progress(run_dir / "checkpoints" / "latest.safetensors"))
             return config
     except (ValueError, LookupError, TypeError, AttributeError):
         pass

@@ -154,14 +154,17 @@ def _is_key(leaf: Any) -> bool:
 
 
 def data_parallel(
-    outputs: Any, donate: int | None = None, when_compiled: Callable[[Any], None] = lambda static: None
+    outputs: Any,
+    donate: int | None = None,
+    when_compiled: Callable[[Any], None] = lambda static: None,
+    run_by: Callable[[Any, Callable[[], Any]], Any] = lambda static, run: run(),
 ) -> Callable[[_Function], _Function]:
     """Compile a function that each device runs on its share of the data: `jax.jit` of `jax.shard_map`.
 
     The first argument is static, and must decide the shapes of the others. Those stay as they lie on the mesh; NumPy
     arrays and numbers are replicated, and if there is nothing else, one device does the work. The argument at the
     position `donate` is overwritten. `outputs` says whether the results are REPLICATED or SHARDED. The first call
-    compiles, which a run counts as start-up, and then calls `when_compiled(static)`.
+    compiles, which a run counts as start-up, and then calls `when_compiled(static)`. Each call goes through `run_by`.
     """
 
     def decorate(function: Any) -> Any:
@@ -172,7 +175,7 @@ def data_parallel(
         @functools.wraps(function)
         def call(static: Any, *arguments: Any) -> Any:
             if jax.config.values["jax_disable_jit"]:
-                return _run_uncompiled(functools.partial(function, static, *arguments))
+                return run_by(static, lambda: _run_uncompiled(functools.partial(function, static, *arguments)))
             meshes = (leaf.sharding.mesh for leaf in jax.tree.leaves(arguments) if _is_on_mesh(leaf))
             mesh = next(meshes, None) or Mesh(jax.local_devices()[:1], (AXIS,))
             slot = slot_for(static, mesh)
@@ -184,7 +187,7 @@ def data_parallel(
                 slot += program, size_in_bytes(program.out_info)
             program, result_bytes = slot
             _make_room(result_bytes)
-            return run_program(program, arguments)
+            return run_by(static, lambda: run_program(program, arguments))
 
         return call
 

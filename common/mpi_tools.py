@@ -63,6 +63,7 @@ class RankPool:
         self._replica = replica
         self._communicator = communicator
         self.size: int = communicator.size if communicator else 1
+        self.one_by_one = False  # rank 0 does all of a `map`, item after item
         self.on_progress: Callable[[float], Any] = tick  # hears the share of a `map` that is done, and may raise
 
     def broadcast(self, model: Any) -> None:
@@ -89,6 +90,7 @@ class RankPool:
         The function travels by its name, so it must be at the top level of its file. Options are JSON values.
         """
         items = np.asarray(items)
+        task_size = 1 if self.one_by_one else task_size
         tasks = math.ceil(items.size / task_size)
         order = np.arange(items.size)
         tensors = {}
@@ -111,11 +113,12 @@ class RankPool:
         """Every rank gets the same message, and task i goes to rank i mod size. Returns the results in order."""
         count = request["tasks"]
         report = self.on_progress if function else lambda share: None
-        helpers = range(1, min(self.size, count))
+        size = 1 if self.one_by_one and function else self.size
+        helpers = range(1, min(size, count))
         if helpers:
             _send(self._communicator, helpers, request, tensors)
         results: list[dict[str, np.ndarray]] = [{} for _ in range(count)]
-        our_tasks = range(0, count, self.size)
+        our_tasks = range(0, count, size)
         for done, task in enumerate(our_tasks, 1):
             results[task].update(_do_task(self._replica, request, tensors, task, function))
             report(done / len(our_tasks))

@@ -4,6 +4,7 @@ Format 1 is that of the releases 3ac3909 and 3955285. The first had fewer flags,
 """
 
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,9 @@ FORMAT_VERSION = 2
 
 Fields = dict[str, Any]
 
+_BUILT_IN = ("MemoryChain", "MetaFrozenLake", "carracing", "doom")
+_IDS_OF_BOTH = ("Acrobot-v1", "CartPole-v1", "MountainCar-v0", "MountainCarContinuous-v0", "Pendulum-v1")
+
 _SCRIPTS_OF_3955285 = {
     "b23da79f9c1258f6f5af14d7fcb3aaa9805bbbc6b878cb48d312c6740c6639b2": "ppo_trxl_jax.py",
     "25aeb3c77420a5bb32ead695c56f120c536af0549f3f50415287a00145675cb8": "meta_rl_amago_style.py",
@@ -24,10 +28,13 @@ _SCRIPTS_OF_3955285 = {
 }
 
 
-def upgrade_config(config: Fields) -> None:
-    """A run folder's config.json, in place."""
+def upgrade_config(config: Fields, read_progress: Callable[[], Fields] = dict) -> None:
+    """A run folder's config.json, in place. `read_progress` gives that of the run's checkpoint, if it has one."""
     if config["format"] == 1:
         _adopt_stock_scripts(config)
+        if config["args"].get("env_id") in _IDS_OF_BOTH:
+            progress = read_progress()
+            _name_simulator(config["args"], _played_jax(progress) if progress else "gymnax" in config["packages"])
         _upgrade_method(config["args"], tensors={})
 
 
@@ -35,11 +42,39 @@ def upgrade_checkpoint(header: Fields, tensors: Fields) -> None:
     """In place. There are no `tensors` if only the header was read."""
     if header["format"] == 1:
         _adopt_stock_scripts(header["progress"])
+        _name_simulator(header["settings"], _played_jax(header["progress"]))
         _upgrade_method(header["settings"], tensors)
         header["progress"]["best_by_evaluation"] = bool(header["settings"].keys() & {"k_episodes", "mixtures"})
         if spaces := header["progress"].get("spaces"):
             spaces["num_bits"] = spaces.pop("num_flags", 0)
             spaces.pop("input_scale", None)
+            spaces.setdefault("picture_ranges", [spaces.pop("picture_range", None)])
+            spaces.setdefault("old_rules", header["settings"].get("old_rules", False))
+
+
+def _played_jax(progress: Fields) -> bool:
+    """3ac3909 saved no spaces, and its PPO played nothing else."""
+    return (progress.get("spaces") or {}).get("is_jax", True)
+
+
+def _name_simulator(settings: Fields, played_jax: bool) -> None:
+    """PPO took an id that both have from gymnax, if that was installed and no flag said otherwise."""
+    prefers_gymnax = "window_grad" in settings and settings.pop("prefer_gymnax", "old_rules" not in settings)
+    if prefers_gymnax and played_jax and settings.get("env_id") in _IDS_OF_BOTH:
+        settings["env_id"] = f"gymnax:{settings['env_id']}"
+
+
+def _keep_old_rules(settings: Fields) -> None:
+    """A run on a user's environment goes on with the task that it was trained on:
+
+    - A mask counts only in the info, and the wrappers that normalise are accepted.
+    - PPO's --time-limit can only lower the environment's own.
+    - Meta-RL and World Models cut an episode without a limit at 1,000 steps, and an action without bounds at -1 and 1.
+    - Meta-RL's seeds have 32 bits, and its rewards keep their unit.
+    - World Models sees only the first picture, and takes one without bounds to lie between 0 and 1.
+    """
+    env_id = settings.get("env_id", "MemoryChain")
+    _add_missing(settings, old_rules=env_id not in _BUILT_IN and not env_id.startswith("Craftax"))
 
 
 def _adopt_stock_scripts(fields: Fields) -> None:
@@ -82,7 +117,9 @@ def _rename(tensors: Fields, replacements: dict[str, str]) -> None:
 
 
 def _upgrade_ppo(settings: Fields, tensors: Fields) -> None:
-    _add_missing(settings, env_kwargs=None, prefer_gymnax=True, prefer_numba=False)
+    _add_missing(settings, env_kwargs=None, prefer_numba=False)
+    settings.pop("prefer_gymnax", None)
+    _keep_old_rules(settings)
     _add_missing(settings, normalize_observations=False, normalize_rewards=False, advantage_eps=1e-8)
     _add_missing(settings, tile_width=0, frame_width=0, dynamics_coef=0.0)
     settings["flatten_pictures"] = not settings.pop("conv_encoder", False)
@@ -118,6 +155,7 @@ def _upgrade_meta_rl(settings: Fields, tensors: Fields) -> None:
         settings.update(k_episodes=1, max_episode_steps=None, use_action_mask=False, use_reset_task=False)
         settings.update(lake_size=5, hard_mode=False, recover_mode=False, slip_chance=0.0)
     _add_missing(settings, env_kwargs=None, normalize_inputs=False, greedy_eval=False, greedy_rollouts=False)
+    _keep_old_rules(settings)
 
     _rename(tensors, _META_RL_NAMES)
     if "trials/actions" in tensors and "trials/time" not in tensors:  # the actions were padded with -1
@@ -164,7 +202,8 @@ _WORLD_MODELS_NAMES = {
 
 def _upgrade_world_models(settings: Fields, tensors: Fields) -> None:
     _add_missing(settings, env_kwargs=None, render_frames=False, collect_per_task=None)
-    _add_missing(settings, layer_norm=False, normalize_rewards=False, average_decay=0.0)
+    _add_missing(settings, layer_norm=False, normalize_rewards=False, average_decay=0.0, latent_per_picture=0)
+    _keep_old_rules(settings)
 
     _rename(tensors, _WORLD_MODELS_NAMES)
     for name in list(tensors):

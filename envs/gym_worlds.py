@@ -1,23 +1,22 @@
-"""Any Gymnasium environment as a batch of trials. A trial is one episode, or several attempts at one task."""
+"""Meta-RL's view of the Gymnasium adapter: a batch of trials. A trial is one episode, or several attempts at a task."""
 
-import inspect
-import math
 from collections.abc import Iterator
-from contextlib import closing
-from dataclasses import dataclass
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
 import numpy as np
 
-from common.errors import require, users_code
+from common.errors import require
 from common.flags import JsonObject, Range, check_fields
-from envs.gym.batch import VIDEO_FRAMES, Formatted, info_numbers
-from envs.gym.naming import EnvName, is_gymnasium, naming_missing_packages
-from envs.gym.probe import time_limit
+from envs.gym.adapter import VIDEO_FRAMES, Adapter, Seen, Setup, stacked
+from envs.gym.naming import EnvName
+from envs.gym.probe import EnvFacts
 from envs.gym.spaces import Spaces
 from envs.trial_rows import MAX_TRIAL_STEPS, Picture, TrialShape
 
-_MAX_ACTIONS, _DEFAULT_STEPS = 4096, 1000
+_MAX_ACTIONS = 4096
+_USUAL_STEPS = 1000  # of an episode that has no time limit, for the sizes of windows and of epochs
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +27,7 @@ class GymRules:
     hide_k_progress: bool = False
     use_action_mask: bool = True
     use_reset_task: bool = True
+    old_rules: bool = False
     marks_attempts: bool = False  # two more numbers end the observation: see `marks`
 
     def __post_init__(self) -> None:
@@ -43,164 +43,105 @@ class GymRules:
         pictures = zip(observations.picture_shapes, observations.picture_dtypes, strict=True)
         return TrialShape(
             observations.num_values + 2 * self.marks_attempts,
-            actions.size * max(actions.counts, default=1),
+            actions.vector_size,
             spaces.max_steps,
             action_counts=actions.counts,
             pictures=tuple(Picture(shape, np.dtype(dtype).name) for shape, dtype in pictures),
             has_mask=spaces.masked or len(set(actions.counts)) > 1,  # which then hides the choices that do not exist
             new_attempt=observations.num_values if self.marks_attempts else None,
+            unbounded=() if self.old_rules else tuple(np.flatnonzero(np.isinf(actions.bounds)).tolist()),
         )
 
-
-class _World:
-    """One environment and its place in a trial."""
-
-    def __init__(self, env: Any, rules: GymRules, masked: bool) -> None:
-        self.env = env
-        self.formatted = Formatted(env, masked, sort_keys=False, ignores_mask=not masked)
-        self.has_tasks = rules.use_reset_task and _reset_task_needs(env) == []
-        self.seed = self.attempt = self.attempt_steps = self.trial_steps = 0
-
-    def begin_trial(self, seed: int) -> Any:
-        self.seed, self.attempt, self.trial_steps = seed, 0, 0
-        if self.has_tasks:
-            self.env.unwrapped.np_random = np.random.default_rng(seed)
-            self.env.get_wrapper_attr("reset_task")()
-        return self.begin_attempt()
-
-    def begin_attempt(self) -> Any:
-        """Without `reset_task` the seed is the task. Some environments take no more than 32 bits of it."""
-        self.attempt_steps = 0
-        return self.formatted.reset(seed=(self.seed + self.has_tasks * self.attempt) % 2**32)[0]
+    def examine(self, env_id: str) -> EnvFacts:
+        name, masks = EnvName(env_id, self.env_kwargs), self.use_action_mask
+        setup = Setup(name, "--max-episode-steps", sort_keys=False, reads_masks=masks, old_rules=self.old_rules)
+        return EnvFacts(setup, tasks=self.use_reset_task)
 
 
 class GymWorlds:
-    """`max_steps` limits a trial, and so an episode that is a whole trial. With no limit an attempt has 1,000 steps."""
+    """`max_steps` limits a trial, and so an episode that is a whole trial. A `reset` opens the environments."""
 
-    def __init__(
-        self, env_id: str, rules: GymRules, count: int, max_steps: int | None = None, render: bool = False
-    ) -> None:
+    def __init__(self, facts: EnvFacts, rules: GymRules, count: int, max_steps: int | None = None) -> None:
+        self.facts = facts
         self.rules = rules
-        attempts = self.rules.k_episodes
-        limit = self.rules.max_episode_steps or (None if self.rules.marks_attempts else max_steps)
-        name = EnvName(env_id, self.rules.env_kwargs)
-        self.envs = [name.make(render, max_episode_steps=limit) for _ in range(count)]
-        first = self.envs[0]
-        require(is_gymnasium(first), f"--env-id {env_id} gives a {type(first).__name__}: return a gymnasium.Env")
+        self._render = False
+        self.adapters: list[Adapter] = []
+        self._seeds, self._attempts, self._steps = np.zeros((3, count), np.int64)  # of each trial
 
-        if limit and time_limit(first):  # a factory's own TimeLimit
-            for env in self.envs:
-                env.set_wrapper_attr("_max_episode_steps", limit)
-        self._attempt_steps = limit or time_limit(first) or max_steps or _DEFAULT_STEPS
-        self.max_steps = int(min(attempts * self._attempt_steps, max_steps or math.inf))
+        self._limit = rules.max_episode_steps or (None if rules.marks_attempts else max_steps)
+        self._limit = self._limit or facts.declared_limit or max_steps or (_USUAL_STEPS if rules.old_rules else None)
+        most = max_steps or (np.inf if self._limit else MAX_TRIAL_STEPS)
+        self.max_steps = int(min(rules.k_episodes * (self._limit or _USUAL_STEPS), most))
         require(
             self.max_steps <= MAX_TRIAL_STEPS,
             f"a trial of {self.max_steps:,} steps exceeds the limit of {MAX_TRIAL_STEPS:,}: "
             "give --max-trial-steps, or lower --k-episodes or --max-episode-steps",
         )
-        masked = self.rules.use_action_mask and _gives_masks(_World(first, self.rules, masked=False))
-        self._worlds = [_World(env, self.rules, masked) for env in self.envs]
-        self.spaces = Spaces(first.observation_space, first.action_space, masked, self.max_steps, sort_keys=False)
-        self.shape = self.rules.shape_for(self.spaces)
-        acts = f"--env-id {env_id} acts in {first.action_space}"
+        observed, acted = facts.observations.space, facts.actions.space
+        self.spaces = Spaces(observed, acted, facts.masked, self.max_steps, sort_keys=False)
+        self.shape = replace(rules.shape_for(self.spaces), open_ended=not self._limit)
+        acts = f"--env-id {facts.setup.name.env_id} acts in {acted}"
         require(self.shape.num_actions <= _MAX_ACTIONS, f"{acts}: the limit is {_MAX_ACTIONS:,} choices or numbers")
 
-    def notices(self) -> Iterator[str]:
-        """What is not as the environment's author may expect."""
-        actions = self.spaces.actions
-        if left_out := self.spaces.observations.left_out:
-            yield f"text is left out of the observation: {', '.join(left_out)}"
-        if not actions.counts and np.isinf(actions.bounds).any():
-            yield "an action without two bounds stays within 1 of its value nearest to 0: give it bounds"
-        if self.rules.use_reset_task and (needs := _reset_task_needs(self.envs[0])):
-            yield f"reset_task is not called, since it needs {', '.join(needs)}: let it draw a task by itself"
-
-    @property
-    def has_script(self) -> bool:
-        return self.envs[0].has_wrapper_attr("scripted_action")
-
-    @users_code()
     def scripted_actions(self, count: int) -> np.ndarray:  # [count, entries]
         """What the first environments' own `scripted_action` would do; 0 where the trial is over."""
         actions = np.zeros((count, self.shape.action_size))
-        for row, world in enumerate(self._worlds[:count]):
-            if world.attempt < self.rules.k_episodes and world.trial_steps < self.max_steps:
-                actions[row] = self.spaces.actions.encode(world.env.get_wrapper_attr("scripted_action")())
-        return actions if self.shape.action_counts else actions.clip(-1, 1)
+        for row, adapter in enumerate(self.adapters[:count]):
+            is_cut = self._limit and self._steps[row] >= self.max_steps
+            if self._attempts[row] < self.rules.k_episodes and not is_cut:
+                actions[row] = adapter.scripted_action()
+        return actions
 
-    @users_code()
     def reset(self, which: np.ndarray, seeds: np.ndarray) -> np.ndarray:
-        observations = [self._worlds[i].begin_trial(int(seed)) for i, seed in zip(which, seeds, strict=True)]
-        return self._seen(which, observations, is_new=np.ones(len(which)))
+        while len(self.adapters) < len(self._seeds):
+            self.adapters.append(Adapter(self.facts.setup, self._render))
+        self._seeds[which], self._attempts[which], self._steps[which] = seeds, 0, 0
+        return self._rows(which, [self._begin_attempt(index) for index in which], is_new=np.ones(len(which)))
 
-    @users_code()
     def step(self, which: np.ndarray, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
         """An attempt's end shows the next one's start. The last of several attempts terminates the trial."""
-        attempts = self.rules.k_episodes
-        observations = []
+        seen: list[Any] = [None] * len(which)
         rewards = np.zeros(len(which), np.float32)
-        ended, terminated, truncated = np.zeros((3, len(which)), bool)
-        for row, (index, action) in enumerate(zip(which, actions, strict=True)):
-            world = self._worlds[index]
-            observation, rewards[row], is_terminal, is_cut, _ = world.formatted.step(action)
-            world.attempt_steps += 1
-            world.trial_steps += 1
-            if is_terminal or is_cut or world.attempt_steps == self._attempt_steps:
-                ended[row] = True
-                world.attempt += 1
-                if world.attempt < attempts:
-                    observation = world.begin_attempt()
-                else:
-                    terminated[row] = is_terminal or attempts > 1
-                    truncated[row] = not terminated[row]
-            observations.append(observation)
-        return self._seen(which, observations, is_new=ended), rewards, terminated, truncated
+        terminated, truncated = np.zeros((2, len(which)), bool)
+        for row, index in enumerate(which.tolist()):
+            seen[row], rewards[row], terminated[row], truncated[row] = self.adapters[index].step(actions[row])
+        ended = terminated | truncated
+        self._steps[which] += 1
+        self._attempts[which] += ended
+        is_over = self._attempts[which] == self.rules.k_episodes
+        for row in np.flatnonzero(ended & ~is_over).tolist():
+            seen[row] = self._begin_attempt(which[row])
+        terminated = is_over & (terminated | (self.rules.k_episodes > 1))
+        return self._rows(which, seen, is_new=ended), rewards, terminated, is_over & ~terminated
 
-    def last_info(self, index: int) -> dict[str, float]:
-        """The numbers in one environment's newest info."""
-        return dict(info_numbers(self._worlds[index].formatted.last_info))
-
-    @users_code()
     def close(self) -> None:
-        for env in self.envs:
-            env.close()
+        with ExitStack() as cleanup:
+            while self.adapters:
+                cleanup.callback(self.adapters.pop().close)
 
-    def _seen(self, which: np.ndarray, observations: list[Any], is_new: np.ndarray) -> np.ndarray:
+    def video_frames(self, seeds: np.ndarray, actions: np.ndarray) -> Iterator[np.ndarray]:
+        """The environment's own frames of up to 1,000 steps of one trial."""
+        self._render = True
+        with closing(self):
+            self.reset(np.arange(1), seeds)
+            for action in actions[:VIDEO_FRAMES, None]:
+                yield self.adapters[0].render()
+                _, _, terminated, truncated = self.step(np.arange(1), action)
+                if terminated or truncated:  # early, if the environment does not repeat itself
+                    return
+
+    def _begin_attempt(self, index: int) -> Seen:
+        """Without `reset_task` the seed is the task. Some environments take no more than 31 bits of it."""
+        seed, attempt = int(self._seeds[index]), int(self._attempts[index])
+        if self.facts.has_tasks and attempt == 0:
+            self.adapters[index].reset_task(seed)
+        seed += attempt if self.facts.has_tasks else 0
+        return self.adapters[index].reset(seed % (2**32 if self.rules.old_rules else 2**31), self._limit)
+
+    def _rows(self, which: np.ndarray, seen: list[Seen], is_new: np.ndarray) -> np.ndarray:
         shape = self.shape
-        if not observations:
+        if not seen:
             return np.empty((0, shape.row_size), np.float32)[:, shape.seen_columns]
-        values, mask, *pictures = map(np.array, zip(*observations, strict=True))
-        marks = self.rules.marks(is_new, np.array([self._worlds[index].attempt for index in which]))
-        allowed = mask & shape.existing_choices if self.spaces.masked else None
-        return shape.first_rows(np.hstack([values, marks]), pictures, allowed)[:, shape.seen_columns]
-
-
-def _reset_task_needs(env: Any) -> list[str] | None:
-    """The arguments that its `reset_task` insists on. None if it has no such method."""
-    if not env.has_wrapper_attr("reset_task"):
-        return None
-    parameters = inspect.signature(env.get_wrapper_attr("reset_task")).parameters.values()
-    return [each.name for each in parameters if each.default is each.empty and "VAR" not in each.kind.name]
-
-
-@users_code()
-def _gives_masks(world: _World) -> bool:
-    world.begin_trial(0)
-    return "action_mask" in world.formatted.last_info
-
-
-def require_rendering(env_id: str, rules: GymRules) -> None:
-    with closing(GymWorlds(env_id, rules, 1, 1)) as worlds:
-        modes = worlds.envs[0].metadata.get("render_modes", ())
-    require("rgb_array" in modes, f"{env_id} renders no RGB frames: drop --video")
-
-
-def video_frames(env_id: str, seeds: np.ndarray, actions: np.ndarray, rules: GymRules) -> Iterator[np.ndarray]:
-    """The environment's own frames of up to 1,000 steps of one trial."""
-    with closing(GymWorlds(env_id, rules, 1, len(actions), render=True)) as worlds:
-        worlds.reset(np.arange(1), seeds)
-        for action in actions[:VIDEO_FRAMES, None]:
-            with naming_missing_packages("--video cannot be recorded"), users_code():
-                frame = worlds.envs[0].render()
-            yield np.asarray(frame)
-            worlds.step(np.arange(1), action)
+        values, pictures, mask = stacked(seen)
+        numbers = np.hstack([values, self.rules.marks(is_new, self._attempts[which])])
+        return shape.first_rows(numbers, pictures, mask if self.facts.masked else None)[:, shape.seen_columns]

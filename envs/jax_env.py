@@ -60,6 +60,7 @@ class JaxEnv:
     has_pictures: bool = False  # they are kept apart from the other entries of an observation
     observation_arrays: Sequence[Any] = ()  # the shapes and types of the environment's arrays, if known without tracing
     num_tiles: int = 0  # of a map, if the bits describe one: tile after tile, with equally many for each
+    action_mask: Callable[[Any], jax.Array] | None = None  # state -> [*logits_shape] bool: the actions that are allowed
     num_flags: InitVar[int] = 0  # also accepted for `num_bits`
 
     def __post_init__(self, num_flags: int) -> None:
@@ -75,10 +76,19 @@ class JaxEnv:
     @property
     def action_size(self) -> int:
         """The number of a policy's outputs: of discrete actions, or of entries in a continuous one."""
-        return math.prod(self.logits_shape)
+        return math.prod(self.logits_shape) + self.num_mixed_numbers
+
+    @property
+    def num_mixed_numbers(self) -> int:
+        """Those that follow the choices, in an action of a Gymnasium environment that has both."""
+        return np.size(self.action_bounds[0]) if self.action_counts and self.action_bounds is not None else 0
 
     @property
     def has_action_mask(self) -> bool:
+        return self.action_mask is not None
+
+    @property
+    def scores_in_one_copy(self) -> bool:
         return False
 
     @property
@@ -87,13 +97,17 @@ class JaxEnv:
 
     def clip_action(self, action: jax.Array) -> jax.Array:
         """A batch of continuous actions comes flat, and is brought to the shape and the range of the bounds."""
-        if self.action_bounds is None:
+        if self.action_bounds is None or self.action_counts:  # the adapter clips a mixed action
             return action
         low, high = self.action_bounds
         return jnp.clip(action.reshape(-1, *np.shape(low)), low, high)
 
     def encode_action(self, action: jax.Array) -> jax.Array:  # [B, ...] -> [B, action_size]
         """One-hot if it is discrete."""
+        if self.num_mixed_numbers:
+            choices, numbers = jnp.split(action, [self.logits_shape[0]], axis=1)
+            one_hot = jax.nn.one_hot(choices.astype(int), self.logits_shape[1])
+            return jnp.hstack([one_hot.reshape(len(action), -1), numbers])
         if self.action_bounds is not None:
             return action
         return jax.nn.one_hot(action, self.logits_shape[-1]).reshape(len(action), -1)
@@ -105,7 +119,24 @@ class JaxEnv:
             return jax.random.randint(key, counts.shape, 0, counts)
         low, high = map(np.ravel, self.action_bounds)
         uniform = jax.random.uniform(key, low.shape, minval=low, maxval=high)
-        return jnp.where(np.isfinite(high - low), uniform, jax.random.normal(key, low.shape))
+        numbers = jnp.where(np.isfinite(high - low), uniform, jax.random.normal(key, low.shape))
+        if not self.action_counts:
+            return numbers
+        counts = np.array(self.action_counts)
+        return jnp.hstack([jax.random.randint(jax.random.fold_in(key, 1), counts.shape, 0, counts), numbers])
+
+    def observe(self, observation: Any, state: Any) -> Observation:
+        """Packed, and with the mask of that state."""
+        packed = pack(observation, self.num_bits)
+        if self.action_mask is None:
+            return packed
+        with users_code():
+            mask = jnp.asarray(self.action_mask(state), bool)
+        shape = self.logits_shape
+        fits = mask.shape == shape and self.action_bounds is None
+        require(fits, f"action_mask gives the shape {mask.shape}: give {shape}, for discrete actions")
+        exists = np.arange(shape[-1]) < np.array(self.action_counts or shape)[:, None]
+        return packed._replace(action_mask=mask & exists.reshape(shape))
 
     def empty_batch(self, key: jax.Array, count: int) -> tuple[Any, Any]:
         """Observations and states of zeros."""
@@ -143,7 +174,7 @@ class JaxEnv:
             with users_code():
                 step = Step(*self.step(key, state, action))
             return Step(
-                pack(step.observation, self.num_bits),
+                self.observe(step.observation, step.state),
                 jax.tree.map_with_path(_like_before, step.state, state),
                 _like(step.reward, jnp.float32(0)),
                 _like(step.terminated, jnp.bool_(False)),
@@ -156,9 +187,9 @@ class JaxEnv:
     def finish_compiling(self) -> None:
         """Wait for a simulator that compiles in the background, so that the first step need not."""
 
-    def wait(self, result: Any) -> Any:
-        """Return the result of some steps once they are done, or raise the error that an environment met in them."""
-        return jax.block_until_ready(result)
+    def run(self, steps: Callable[[], Any]) -> Any:
+        """Call compiled `steps`, and return their result once they are done, or raise the error of an environment."""
+        return jax.block_until_ready(steps())
 
     def pop_last_infos(self) -> list[LastInfo]:
         """Of the episodes that have ended since the last call. A JAX environment has `Step.stats` instead."""
@@ -216,8 +247,8 @@ class Wrapper(JaxEnv):
     def finish_compiling(self) -> None:
         self.inner.finish_compiling()
 
-    def wait(self, result: Any) -> Any:
-        return self.inner.wait(result)
+    def run(self, steps: Callable[[], Any]) -> Any:
+        return self.inner.run(steps)
 
     def pop_last_infos(self) -> list[LastInfo]:
         return self.inner.pop_last_infos()
@@ -373,7 +404,7 @@ def _draw_pictures(pictures: np.ndarray) -> Iterator[np.ndarray]:
 def _make_world(env: JaxEnv, key: jax.Array) -> tuple[Observation, Any]:
     with users_code():
         observation, state = env.reset(key)
-    return pack(observation, env.num_bits), state
+    return env.observe(observation, state), state
 
 
 def _like_before(path: Any, new: Any, old: jax.Array) -> jax.Array:

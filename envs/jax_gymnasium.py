@@ -1,4 +1,4 @@
-"""Gymnasium environments behind the interface of the JAX ones: a compiled rollout calls back into Python for each step.
+"""PPO's view of the Gymnasium adapter: a `JaxEnv` whose compiled rollout calls back into Python for each step.
 
 The state of an environment is its row in the batch and the actions of its running episode. With the episode's seed
 they are enough to play it again, which is how a run resumes.
@@ -9,6 +9,7 @@ Shapes: B environments on one device.
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -18,22 +19,21 @@ from jax.sharding import Mesh
 
 from common import machine
 from common.errors import require
+from common.host_thread import HostThread
 from common.jax_tools import call_host
 from common.messages import say
-from envs.gym.batch import Observations
-from envs.gym.formats import ActionFormat
-from envs.gym.naming import EnvName
+from envs.gym.actions import ActionFormat
+from envs.gym.adapter import Seen
 from envs.gym.pool import EnvPool
 from envs.gym.probe import EnvFacts
 from envs.jax_env import Episodes, JaxEnv, LastInfo, Step, only_in_batches
 from envs.packed import Observation
 
 _REPLAYED_NUMBERS = 2**20  # of the running episodes' actions, over all environments; 16 times that with a time limit
-_STEPS_WITHOUT_AN_END = 10_000
 _SLOW_SECONDS = 0.003  # for a step of all environments, above which workers pay
 
 
-class _State(NamedTuple):
+class GymnasiumState(NamedTuple):
     row: Any  # [B] in the whole batch
     actions: Any  # [B, steps, entries] since the episode began, as far as there is room
 
@@ -43,14 +43,14 @@ class _Host:
     """What changes outside JAX's sight."""
 
     pools: dict[int, EnvPool] = field(default_factory=dict)  # by the first row of each device
+    thread: HostThread = field(default_factory=HostThread)
+    has_workers: bool = False
     error: BaseException | None = None
     infos: list[LastInfo] = field(default_factory=list)
-    must_end: bool = False
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class GymnasiumEnv(JaxEnv):
-    name: EnvName
     facts: EnvFacts
     num_workers: int | None
     _host: _Host = field(default_factory=_Host)
@@ -59,12 +59,16 @@ class GymnasiumEnv(JaxEnv):
     def has_action_mask(self) -> bool:
         return self.facts.masked
 
+    @property
+    def scores_in_one_copy(self) -> bool:
+        return self.facts.scores_in_one_copy
+
     def empty_batch(self, key: jax.Array, count: int) -> tuple[Any, Any]:
         actions = self.facts.actions
-        limit = self.facts.max_episode_steps
         room = _REPLAYED_NUMBERS // (count * actions.size)
-        steps = max(1, min(limit, 16 * room) if limit else room)
-        state = _State(jnp.arange(count), jnp.zeros((count, steps, actions.size), self._action_dtype))
+        if self.facts.declared_limit:
+            room = min(max(self.facts.declared_limit, self.time_limit or 0), 16 * room)
+        state = GymnasiumState(jnp.arange(count), jnp.zeros((count, max(1, room), actions.size), actions.dtype))
         return jax.tree.map(jnp.zeros_like, self._shapes(count)), state
 
     def start(self, episodes: Episodes, mesh: Mesh | None = None, record: bool = False) -> Episodes:
@@ -73,11 +77,16 @@ class GymnasiumEnv(JaxEnv):
         devices = list(mesh.devices.flat) if mesh else jax.local_devices()[:1]
         shares = np.split(np.arange(len(episodes.age)), len(devices))
         shares = [rows for rows, each in zip(shares, devices, strict=True) if each.process_index == jax.process_index()]
-        num_workers = self._count_workers(sum(map(len, shares)))
+        num_envs = sum(map(len, shares))
+        num_workers = self._count_workers(num_envs)
+        if num_envs > max(1, num_workers):
+            self.facts.require_copies("--num-envs 1 --num-minibatches 1, or as many --num-workers as --num-envs")
+        if mesh and not self.time_limit:
+            self.facts.require_an_end()
+        vars(self._host).update(vars(_Host(has_workers=num_workers > 0)))
         for rows in shares:
             workers = math.ceil(num_workers / len(shares))
-            self._host.pools[int(rows[0])] = EnvPool(self.name, len(rows), workers, self.facts.masked, record)
-        self._host.must_end = mesh is not None and not (self.time_limit or self.facts.max_episode_steps)
+            self._host.pools[int(rows[0])] = EnvPool(self.facts.setup, len(rows), workers, self.time_limit, record)
 
         if (episodes.number >= 0).any():
             seeds = np.asarray(_seeds(episodes._replace(age=0 * episodes.age).keys(0)))
@@ -90,7 +99,9 @@ class GymnasiumEnv(JaxEnv):
         def reset(episodes: Episodes) -> Any:
             shapes = self._shapes(len(keys))
             fresh = self._call(self._reset_on_host, shapes, episodes.state.row, episodes.ended, _seeds(keys))
-            return jax.tree.map(_where_rows(episodes.ended), fresh, episodes.observation)
+            # The fresh observations come first, in their order.
+            place = episodes.ended.cumsum() - 1
+            return jax.tree.map(partial(_where_rows, episodes.ended, place), fresh, episodes.observation)
 
         observation = jax.lax.cond(episodes.ended.any(), reset, lambda episodes: episodes.observation, episodes)
         return episodes._replace(observation=observation, ended=jnp.zeros_like(episodes.ended))
@@ -98,15 +109,17 @@ class GymnasiumEnv(JaxEnv):
     def step_batch(self, episodes: Episodes, action: jax.Array) -> Step:
         row, actions = episodes.state
         count = len(row)
-        action = self.clip_action(action).reshape(count, -1).astype(self._action_dtype)
-        counters = jnp.stack([row, episodes.number, episodes.age])  # each argument of a callback costs a transfer
-        shapes = self._shapes(count), jax.ShapeDtypeStruct((3, count), jnp.float32)
-        observation, (reward, terminated, truncated) = self._call(self._step_on_host, shapes, counters, action)
-        state = _State(row, actions.at[jnp.arange(count), episodes.age].set(action, mode="drop"))
+        action = self.clip_action(action).reshape(count, -1).astype(actions.dtype)
+        counters = jnp.stack([row, episodes.number])  # each argument of a callback costs a transfer
+        shapes = self._shapes(count), jax.ShapeDtypeStruct((count, 3), jnp.float32)
+        observation, outcomes = self._call(self._step_on_host, shapes, counters, action)
+        reward, terminated, truncated = outcomes.T
+        state = GymnasiumState(row, actions.at[jnp.arange(count), episodes.age].set(action, mode="drop"))
         return Step(observation, state, reward, terminated > 0, truncated > 0)
 
-    def wait(self, result: Any) -> Any:
-        jax.block_until_ready(result)
+    def run(self, steps: Callable[[], Any]) -> Any:
+        finish = partial(super().run, steps)
+        result = finish() if self._host.has_workers else self._host.thread.serve_during(finish)
         if self._host.error is not None:
             raise self._host.error
         return result
@@ -116,24 +129,20 @@ class GymnasiumEnv(JaxEnv):
         return sorted(infos, key=lambda info: (info.number, info.row))  # devices call in any order
 
     def video_frames(self, episode: Sequence[Episodes]) -> Iterator[np.ndarray]:
-        frames = self._host.pools[0].frames()
+        frames = self._host.pools[0].call("frames", np.arange(1))
         if not frames:
-            say(f"{self.name.env_id} has no render mode rgb_array, so the video shows its observations.")
+            say(f"{self.facts.setup.name.env_id} has no render mode rgb_array, so the video shows its observations.")
         return iter(frames) if frames else super().video_frames(episode)
 
     def close(self) -> None:
         while self._host.pools:
             self._host.pools.popitem()[1].close()
 
-    @property
-    def _action_dtype(self) -> Any:
-        return jnp.int32 if self.facts.actions.counts else jnp.float32
-
     def _count_workers(self, num_envs: int) -> int:
         if self.num_workers is not None:
             return self.num_workers
-        slow = self.facts.step_seconds * num_envs > _SLOW_SECONDS
-        if slow and machine.cores() > 1 and not self.name.is_local:
+        slow = num_envs > 1 and self.facts.step_seconds * num_envs > _SLOW_SECONDS
+        if slow and machine.cores() > 1 and not self.facts.setup.name.is_local:
             return machine.cores()
         return 1 if self.facts.calls_jax else 0
 
@@ -148,47 +157,45 @@ class GymnasiumEnv(JaxEnv):
             action_mask=shape((count, *self.logits_shape), jnp.bool_) if self.facts.masked else None,
         )
 
-    def _observation(self, arrays: Observations) -> Observation:
-        count = len(arrays.values)
-        mask = arrays.action_mask.reshape(count, *self.logits_shape) if self.facts.masked else None
-        return Observation(np.zeros((count, 0), np.uint8), arrays.values, arrays.pictures, mask)
+    def _observation(self, seen: Seen) -> Observation:
+        count = len(seen.values)
+        mask = seen.action_mask.reshape(count, *self.logits_shape) if self.facts.masked else None
+        return Observation(np.zeros((count, 0), np.uint8), seen.values, seen.pictures, mask)
 
     def _call(self, function: Callable[..., Any], shapes: Any, *arguments: jax.Array) -> Any:
-        """An error must not pass through XLA: other devices would wait for ever. So it is kept for `wait`."""
+        """An error must not pass through XLA: other devices would wait for ever. So it is kept for `run`."""
 
         def guarded(*arguments: np.ndarray) -> Any:
             if self._host.error is None:
                 try:
-                    return function(*arguments)
+                    return self._host.thread.call(partial(function, *arguments))
                 except BaseException as error:
                     self._host.error = error
             return jax.tree.map(lambda shape: np.zeros(shape.shape, shape.dtype), shapes)
 
         return call_host(guarded, shapes, *arguments)
 
-    def _reset_on_host(self, rows: np.ndarray, which: np.ndarray, seeds: np.ndarray) -> Observation:
-        return self._observation(self._host.pools[rows[0]].reset(which, seeds))
+    def _reset_on_host(self, rows: np.ndarray, ended: np.ndarray, seeds: np.ndarray) -> Observation:
+        fresh = self._observation(self._host.pools[rows[0]].call("reset", np.flatnonzero(ended), seeds[ended]))
+        return jax.tree.map(lambda array: array[np.arange(len(rows)) % len(array)], fresh)  # padded to B rows
 
     def _step_on_host(self, counters: np.ndarray, action: np.ndarray) -> tuple[Observation, np.ndarray]:
-        rows, number, age = counters
+        rows, number = counters
         finite = "the policy's action is not finite: start a new run with a lower --learning-rate"
         require(np.isfinite(action).all(), finite)
-        if self._host.must_end and age[0] >= _STEPS_WITHOUT_AN_END:
-            require(number.any(), f"no episode has ended in {age[0]:,} steps: end them, or give a --time-limit")
-        at_limit = age + 1 >= (self.time_limit or np.inf)
-        (observations, *outcome), infos = self._host.pools[rows[0]].step(action, at_limit)
-        self._host.infos.extend([LastInfo(int(rows[i]), int(number[i]), info) for i, info in infos.items() if info])
-        return self._observation(observations), np.array(outcome, np.float32)
+        pool = self._host.pools[rows[0]]
+        seen, outcomes, infos = pool.call("step", pool.all_rows, action)
+        ended = zip(np.flatnonzero(outcomes[:, 1:].any(1)), infos, strict=True)
+        self._host.infos.extend([LastInfo(int(rows[i]), int(number[i]), info) for i, info in ended if info])
+        return self._observation(seen), outcomes
 
     def _replay(self, episodes: Episodes, rows: np.ndarray, seeds: np.ndarray) -> np.ndarray:
         """Returns the rows whose running episode did not come out as it was saved."""
-        ages = np.where(episodes.ended, 0, episodes.age)
-        actions = [episodes.state.actions[row, : ages[row]] for row in rows]
-        observations, returns = self._host.pools[int(rows[0])].replay(seeds[rows], actions)
-        same = (returns == episodes.total_reward[rows]) & (ages[rows] <= episodes.state.actions.shape[1])
-        for new, saved in zip(
-            *map(jax.tree.leaves, (self._observation(observations), episodes.observation)), strict=True
-        ):
+        ages = np.where(episodes.ended, 0, episodes.age)[rows]
+        pool = self._host.pools[int(rows[0])]
+        seen, returns = pool.call("replay", pool.all_rows, seeds[rows], episodes.state.actions[rows], ages)
+        same = (returns == episodes.total_reward[rows]) & (ages <= episodes.state.actions.shape[1])
+        for new, saved in zip(*map(jax.tree.leaves, (self._observation(seen), episodes.observation)), strict=True):
             same &= (new == saved[rows]).all(axis=tuple(range(1, new.ndim)))
         return rows[~same & ~episodes.ended[rows]]
 
@@ -199,11 +206,12 @@ class GymnasiumEnv(JaxEnv):
         if self.facts.repeatable and (episodes.age[lost] > room).all():
             reason = f"episodes of more than {room:,} steps are not saved"
         else:
-            reason = f"{self.name.env_id} is not a function of its seed and actions alone"
+            reason = f"{self.facts.setup.name.env_id} is not a function of its seed and actions alone"
         say(f"Resuming is not exact: {reason}. {len(lost)} running episode(s) restart.")
 
 
-def gymnasium_env(name: EnvName, facts: EnvFacts, num_workers: int | None) -> GymnasiumEnv:
+def gymnasium_env(facts: EnvFacts, num_workers: int | None) -> GymnasiumEnv:
+    name = facts.setup.name
     require(
         not (facts.calls_jax and num_workers == 0),
         f"{name.env_id} calls JAX, which would wait for the rollout that waits for it: drop --num-workers 0",
@@ -212,22 +220,18 @@ def gymnasium_env(name: EnvName, facts: EnvFacts, num_workers: int | None) -> Gy
         not (facts.calls_jax and name.is_local),
         f"{name.env_id} calls JAX, so it needs a worker process, which would not find it: name it as module:factory",
     )
-    if facts.global_randomness:
-        say(f"{name.env_id} uses a global random generator, so a run may not be repeatable: use self.np_random.")
-    for entry in facts.observations.left_out:
-        say(f"{entry} is text, and is left out.")
-    kind = action_kind(facts.actions) | {"has_pictures": bool(facts.observations.picture_shapes)}
-    functions = only_in_batches("a Gymnasium environment")
-    return GymnasiumEnv(**functions, name=name, facts=facts, num_workers=num_workers, **kind)
+    for notice in facts.notices():
+        say(f"note: {notice}")
+    kind: dict[str, Any] = action_kind(facts.actions) | {"has_pictures": bool(facts.observations.picture_shapes)}
+    return GymnasiumEnv(**only_in_batches("a Gymnasium environment"), facts=facts, num_workers=num_workers, **kind)
 
 
 def action_kind(actions: ActionFormat) -> dict[str, Any]:
-    """The field of `JaxEnv` that describes these actions."""
-    if not actions.counts:
-        return {"action_bounds": (-actions.bounds, actions.bounds)}
-    if len(actions.counts) == 1:
+    """The fields of `JaxEnv` that describe these actions."""
+    if len(actions.counts) == 1 == actions.size:
         return {"num_actions": actions.counts[0]}
-    return {"action_counts": actions.counts}
+    bounds = (-actions.bounds, actions.bounds) if len(actions.bounds) else None
+    return {"action_counts": actions.counts or None, "action_bounds": bounds}
 
 
 def _seeds(keys: jax.Array) -> jax.Array:  # [B, 2] -> [B]
@@ -235,5 +239,5 @@ def _seeds(keys: jax.Array) -> jax.Array:  # [B, 2] -> [B]
     return keys[:, 0] >> 1
 
 
-def _where_rows(condition: jax.Array) -> Callable[[jax.Array, jax.Array], jax.Array]:
-    return lambda new, old: jnp.where(condition.reshape(-1, *[1] * (new.ndim - 1)), new, old)
+def _where_rows(condition: jax.Array, place: jax.Array, new: jax.Array, old: jax.Array) -> jax.Array:
+    return jnp.where(condition.reshape(-1, *[1] * (new.ndim - 1)), new[place], old)

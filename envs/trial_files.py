@@ -71,7 +71,7 @@ def _require_shapes(arrays: Mapping[str, np.ndarray], shape: TrialShape, steps: 
         "actions": (steps,) if shape.is_single_choice else (steps, shape.action_size),
         "rewards": (steps,),
         "terminated": (count,),
-        "action_masks": (steps + count, shape.num_actions),
+        "action_masks": (steps + count, shape.num_choices),
     }
     wanted |= zip(_picture_names(shape), ((steps + count, *each.shape) for each in shape.pictures), strict=True)
     names = [name for name in wanted if name in arrays]
@@ -81,9 +81,9 @@ def _require_shapes(arrays: Mapping[str, np.ndarray], shape: TrialShape, steps: 
 
 def _require_valid_actions(actions: np.ndarray, masks: np.ndarray | None, shape: TrialShape) -> None:
     """`masks` are those under which the actions were taken."""
-    if not shape.action_counts:
-        require((abs(actions) <= 1).all(), "its actions must be scaled so that -1 and 1 stand for their bounds")
-        return
+    actions, numbers = np.hsplit(actions.reshape(-1, shape.action_size), [len(shape.action_counts)])
+    is_scaled = (abs(numbers) <= shape.number_bounds).all()
+    require(is_scaled, "its actions must be scaled so that -1 and 1 stand for their bounds")
     highest = np.subtract(shape.action_counts, 1)
     valid = (actions >= 0) & (actions <= highest) & (actions % 1 == 0)
     require(valid.all(), f"its actions must be 0 to {highest.squeeze()}")
@@ -94,11 +94,11 @@ def _require_valid_actions(actions: np.ndarray, masks: np.ndarray | None, shape:
 
 
 def read_trials(path: Path, shape: TrialShape, limit: float = MAX_FILE_BYTES) -> list[np.ndarray]:
-    """The trials of an .npz file, whose arrays docs/meta_rl_tasks.md describes."""
+    """The trials of an .npz file, whose arrays docs/own_environment.md describes."""
     arrays = _read_arrays(path, shape, limit)
     lengths, arrays["terminated"] = arrays["lengths"].ravel(), arrays["terminated"].ravel()
-    fit = (lengths >= 1) & (lengths <= shape.max_steps) & (lengths % 1 == 0)
-    require(fit.all(), f"its trials must have from 1 to {shape.max_steps} steps")
+    fit = (lengths >= 1) & (lengths <= shape.longest_trial) & (lengths % 1 == 0)
+    require(fit.all(), f"its trials must have from 1 to {shape.longest_trial} steps")
     _require_shapes(arrays, shape, steps=int(lengths.sum()), count=len(lengths))
 
     ends = (lengths.astype(int) + 1).cumsum()

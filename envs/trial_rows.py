@@ -11,6 +11,7 @@ is -1. Pictures keep their bytes, four to a column, so rows may be copied and in
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
@@ -37,23 +38,42 @@ class TrialShape:
     """
 
     observation_size: int  # its numbers, without pictures
-    num_actions: int  # the size of an action as a vector: each choice one-hot, or its continuous numbers
-    max_steps: int
-    action_counts: tuple[int, ...]  # the number of choices in each entry of an action; empty for a continuous one
+    num_actions: int  # the size of an action as a vector: each choice one-hot, and then its continuous numbers
+    max_steps: int  # of a trial
+    action_counts: tuple[int, ...]  # the number of choices in each discrete entry of an action
     pictures: tuple[Picture, ...] = ()
     has_mask: bool = False
     new_attempt: int | None = None  # the number of the observation that is 1 when an attempt begins
+    unbounded: tuple[int, ...] = ()  # those of an action's numbers that may leave -1 to 1
+    open_ended: bool = False  # no time limit ends a trial, and `max_steps` is only the room that it first gets
 
     def without_pictures(self) -> "TrialShape":
         return replace(self, pictures=())
 
-    @property
+    @cached_property
     def is_single_choice(self) -> bool:
-        return len(self.action_counts) == 1
+        return len(self.action_counts) == 1 and not self.num_numbers
+
+    @cached_property
+    def num_choices(self) -> int:
+        """The size of the one-hot part of an action as a vector, and of a mask."""
+        return len(self.action_counts) * max(self.action_counts, default=0)
+
+    @cached_property
+    def num_numbers(self) -> int:
+        return self.num_actions - self.num_choices
 
     @property
+    def number_bounds(self) -> np.ndarray:  # [num_numbers] 1 or inf
+        return np.where(np.isin(np.arange(self.num_numbers), self.unbounded), np.inf, 1)
+
+    @property
+    def longest_trial(self) -> int:
+        return MAX_TRIAL_STEPS if self.open_ended else self.max_steps
+
+    @cached_property
     def action_size(self) -> int:
-        return len(self.action_counts) or self.num_actions
+        return len(self.action_counts) + self.num_numbers
 
     @property
     def existing_choices(self) -> np.ndarray:  # [entries, most choices] bool
@@ -61,15 +81,15 @@ class TrialShape:
 
     @property
     def rows(self) -> tuple[int, int]:
-        """The array that holds the longest trial."""
+        """The array that holds a trial of `max_steps`."""
         return self.max_steps + 1, self.row_size
 
-    @property
+    @cached_property
     def row_size(self) -> int:
         later_columns = -self.picture_columns.start
         return self.observation_size + later_columns
 
-    @property
+    @cached_property
     def seen_columns(self) -> slice:
         """The numbers, the pictures and the action mask."""
         return slice(None, REWARD if self.is_single_choice else REWARD - self.action_size)
@@ -81,7 +101,7 @@ class TrialShape:
     @property
     def mask_columns(self) -> slice:
         end = self.seen_columns.stop
-        return slice(end - self.has_mask * self.num_actions, end)
+        return slice(end - self.has_mask * self.num_choices, end)
 
     @property
     def picture_columns(self) -> slice:
@@ -91,7 +111,7 @@ class TrialShape:
     def numbers(self, rows: Any) -> Any:
         return rows[..., : self.observation_size]
 
-    def action_mask(self, rows: Any) -> Any:  # -> [..., num_actions] bool, or None
+    def action_mask(self, rows: Any) -> Any:  # -> [..., num_choices] bool, or None
         return rows[..., self.mask_columns] > 0 if self.has_mask else None
 
     def pictures_in(self, rows: Any, library: Any = np) -> list[Any]:  # each [..., height, width, channels]
@@ -111,7 +131,7 @@ class TrialShape:
             view[:] = picture
         if self.has_mask:
             allowed = self.existing_choices if action_mask is None else action_mask
-            rows[:, self.mask_columns] = np.reshape(allowed, (-1, self.num_actions))
+            rows[:, self.mask_columns] = np.reshape(allowed, (-1, self.num_choices))
         self.clear_step(rows, slice(None))
         return rows
 
@@ -124,10 +144,10 @@ class TrialShape:
 
     def clear_step(self, rows: np.ndarray, which: Any) -> None:
         """Make these the first rows of their trials."""
-        self.write_step(rows, which, 0, np.full(self.action_size, -1 if self.action_counts else 0))
+        self.write_step(rows, which, 0, [-1] * len(self.action_counts) + [0] * self.num_numbers)
         rows[which, ACTION] = -1
 
     def actions(self, rows: np.ndarray) -> np.ndarray:
         """Those that led to the rows [..., W]: [...] for a single choice, else [..., entries]."""
         actions = rows[..., ACTION] if self.is_single_choice else rows[..., self.action_columns]
-        return actions.astype(np.int16 if self.action_counts else np.float32)
+        return actions.astype(np.float32 if self.num_numbers else np.int16)

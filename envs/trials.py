@@ -5,10 +5,11 @@ from typing import Protocol
 
 import numpy as np
 
+from common import machine
 from common.checkpoint import Tensors
 from common.errors import require
 from common.run import not_exact
-from envs.trial_rows import REWARD, TrialShape
+from envs.trial_rows import MAX_TRIAL_STEPS, REWARD, TrialShape
 
 
 class VectorEnv(Protocol):
@@ -42,7 +43,7 @@ class Trials:
     def step(self, which: np.ndarray, actions: np.ndarray) -> np.ndarray:
         """Advance these trials, and tell of each whether it is over."""
         shape = self.shape
-        actions = actions.astype(np.int64 if shape.action_counts else np.float32)  # exactly what the rows will hold
+        actions = actions.astype(np.float32 if shape.num_numbers else np.int64)  # exactly what the rows will hold
         if shape.is_single_choice:
             actions = actions.ravel()
         seen, rewards, terminated, truncated = self.worlds.step(which, actions)
@@ -50,8 +51,19 @@ class Trials:
         rows[:, shape.seen_columns] = seen
         shape.write_step(rows, slice(None), rewards, actions, terminated)
         self.time[which] += 1
+        if shape.open_ended and self.time.max() == self.rows.shape[1]:
+            self._make_room()
         self.rows[which, self.time[which]] = rows
-        return terminated | truncated | (self.time[which] == self.shape.max_steps)
+        return terminated | truncated | ((self.time[which] == shape.max_steps) & (not shape.open_ended))
+
+    def _make_room(self) -> None:
+        count, length, width = self.rows.shape
+        advice = "end it, or give --max-episode-steps or --max-trial-steps"
+        require(length <= MAX_TRIAL_STEPS, f"a trial goes on after {MAX_TRIAL_STEPS:,} steps: {advice}")
+        longer = min(2 * length, MAX_TRIAL_STEPS + 1)
+        fits = 4 * count * longer * width < machine.free_memory() / 2
+        require(fits, f"{count} trial(s) go on after {length - 1:,} steps, and would fill the memory: {advice}")
+        self.rows = np.pad(self.rows, ((0, 0), (0, longer - length), (0, 0)))
 
     def rows_at(self, time: np.ndarray) -> np.ndarray:  # [B] -> [B, W]
         """A copy of one row of each trial."""
@@ -80,6 +92,13 @@ class Trials:
 
     def restore(self, saved: Tensors) -> bool:
         """Tells whether the simulators came to the same rows again."""
+        self.replay(saved)
+        is_exact = self.rows_at(self.time).tobytes() == saved["rows"].tobytes()
+        if not is_exact:
+            not_exact("the environment does not repeat an episode from the same seed and actions")
+        return is_exact
+
+    def replay(self, saved: Tensors) -> None:
         self.start(self.all_envs, saved["seeds"])
         live = np.ones(len(self.all_envs), bool)
         lengths = saved["time"]
@@ -89,17 +108,14 @@ class Trials:
             live[which] = ~self.step(which, actions[which])
         # A simulator that does not repeat itself may have ended early. That trial begins again.
         self.start(np.flatnonzero(~live), self.seeds[~live])
-        is_exact = self.rows_at(self.time).tobytes() == saved["rows"].tobytes()
-        if not is_exact:
-            not_exact("the environment does not repeat an episode from the same seed and actions")
-        return is_exact
 
     def _allows(self, actions: np.ndarray) -> np.ndarray:  # [B]
         mask = self.shape.action_mask(self.rows_at(self.time))
         if mask is None:
             return np.ones(len(actions), bool)
-        by_entry = mask.reshape(len(mask), self.shape.action_size, -1)
-        return np.asarray(np.take_along_axis(by_entry, actions.reshape(len(mask), -1, 1), 2).all((1, 2)))
+        by_entry = mask.reshape(len(mask), len(self.shape.action_counts), -1)
+        choices = actions.reshape(len(mask), -1, 1)[:, : by_entry.shape[1]].astype(int)
+        return np.asarray(np.take_along_axis(by_entry, choices, 2).all((1, 2)))
 
     def close(self) -> None:
         self.worlds.close()

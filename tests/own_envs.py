@@ -90,7 +90,9 @@ class Walk(gymnasium.Env):
     def step(self, action):
         self.life += 1
         fault = self.fault if self.life > self.after else None
-        self.place += action - 3.5 + (random.random() if fault == "unseeded" else self.np_random.normal())
+        self.place += (
+            action - 3.5 + (random.SystemRandom().random() if fault == "unseeded" else self.np_random.normal())
+        )
         self.left -= fault != "endless"
         observation = {"shape": np.zeros(3), "nan": np.float32([0, np.nan])}.get(fault, [self.place, self.left])
         reward = {"reward": np.inf, "rewards": [1, 2]}.get(fault, -abs(self.place))
@@ -164,7 +166,6 @@ def with_spaces(**kinds):
     for name, kind in kinds.items():
         odd = {
             "sequence": spaces.Sequence(spaces.Discrete(2)),
-            "dict": spaces.Dict(a=spaces.Discrete(2)),
             "text": spaces.Text(3),
             "huge": spaces.Box(0, 1, (70_000,)),
             "old": type("Discrete", (), {"__module__": "gym.spaces.discrete"})(),

@@ -115,3 +115,15 @@ def pointing():
         return Step(jnp.zeros(79), answer, reward=action == answer, terminated=True, truncated=False)
 
     return JaxEnv(reset, step, num_actions=3, num_flags=75, num_tiles=25)  # the other name of num_bits
+
+
+def masked_doors():
+    """One of five doors pays, and the mask allows only that one."""
+
+    def step(key, door, action):
+        return Step(jnp.ones(1), door, action == door, True, False)
+
+    def reset(key):
+        return jnp.ones(1), jax.random.randint(key, (), 0, 5)
+
+    return JaxEnv(reset, step, num_actions=5, action_mask=lambda door: jnp.arange(5) == door)

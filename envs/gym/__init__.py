@@ -1,1 +1,1 @@
-"""The user's own environments: finding one by its --env-id, and bringing any Gymnasium environment to one format."""
+"""The user's own environments: finding one by its --env-id, and the one adapter for all that are Gymnasium's."""

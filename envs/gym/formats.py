@@ -1,8 +1,4 @@
-"""Any supported Gymnasium space, as the arrays that a network reads or writes.
-
-An observation becomes one vector of numbers and any number of pictures. An action is a vector of choices, each
-counted from 0, or a vector of numbers whose bounds are -1 and 1.
-"""
+"""Any supported Gymnasium observation space, as what a network reads: one vector of numbers, and any pictures."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -15,10 +11,8 @@ from common.errors import UserError, require
 
 MAX_VALUES = 65_536  # in an observation, once its discrete entries are one-hot
 MAX_PICTURE_SIDE = 512
-MAX_ACTION_SIZE = 65_536  # choices, or numbers, in an action
-
-_HUGE = np.float32(1e18)  # its square is still a float32
-_ARRAY_SPACES = spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary
+HUGE = np.float32(1e18)  # its square is still a float32
+ARRAY_SPACES = spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary
 
 
 def picture_shape(array: Any) -> tuple[int, int, int] | None:
@@ -96,25 +90,27 @@ class _Entry:
 
 
 def _is_finite(array: np.ndarray) -> bool:
-    """And below `_HUGE`. Counting takes half as long as `all`."""
+    """And below `HUGE`. Counting takes half as long as `all`."""
     kind = array.dtype.kind
-    return kind in "biu" or (kind == "f" and np.count_nonzero(abs(array) < _HUGE) == array.size)
+    return kind in "biu" or (kind == "f" and np.count_nonzero(abs(array) < HUGE) == array.size)
 
 
-def _entries(space: spaces.Space, sort_keys: bool, path: tuple[Any, ...] = ()) -> Iterator[_Entry]:
+def leaves(space: Any, sort_keys: bool, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    """Each space within nested Dicts and Tuples, after the keys and indices that lead to it."""
     if isinstance(space, spaces.Dict):
         for key in sorted(space.keys(), key=str) if sort_keys else space.keys():
-            yield from _entries(space[key], sort_keys, (*path, key))
+            yield from leaves(space[key], sort_keys, (*path, key))
     elif isinstance(space, spaces.Tuple):
         for index, part in enumerate(space):
-            yield from _entries(part, sort_keys, (*path, index))
+            yield from leaves(part, sort_keys, (*path, index))
     else:
-        yield _Entry(path, space)
+        yield path, space
 
 
-def _unsupported(name: str, space: Any, supported: str) -> UserError:
+def unsupported(name: str, space: Any) -> UserError:
     if type(space).__module__.startswith("gym."):
         return UserError(f"the {name} has a space of the old package gym: use gymnasium.spaces")
+    supported = "Box, Discrete, MultiDiscrete, MultiBinary, Dict or Tuple"
     return UserError(f"the {name} has the space {space}, which is not supported: use {supported}")
 
 
@@ -129,11 +125,11 @@ class ObservationFormat:
         self.left_out: list[str] = []
         self._vectors: list[_Entry] = []
         self._pictures: list[_Entry] = []
-        for entry in _entries(space, sort_keys):
+        for entry in (_Entry(*leaf) for leaf in leaves(space, sort_keys)):
             if isinstance(entry.space, spaces.Space) and np.dtype(entry.space.dtype).kind == "U":
                 self.left_out.append(entry.name)
-            elif not isinstance(entry.space, _ARRAY_SPACES):
-                raise _unsupported(entry.name, entry.space, "Box, Discrete, MultiDiscrete, MultiBinary, Dict or Tuple")
+            elif not isinstance(entry.space, ARRAY_SPACES):
+                raise unsupported(entry.name, entry.space)
             elif pictures and isinstance(entry.space, spaces.Box) and picture_shape(entry.space):
                 self._pictures.append(entry)
             else:
@@ -170,76 +166,3 @@ class ObservationFormat:
             return values, []
         pictures = [as_picture(entry.read(observation, row)) for entry in self._pictures]
         return values, [picture.astype(dtype) for picture, dtype in zip(pictures, self.picture_dtypes, strict=True)]
-
-
-class ActionFormat:
-    """`counts` has the number of choices in each entry of a discrete action, and is empty for a continuous one."""
-
-    def __init__(self, space: spaces.Space, rescale: bool = True) -> None:
-        """Without `rescale`, continuous actions are in the space's own units, and are only clipped."""
-        if not isinstance(space, _ARRAY_SPACES):
-            raise _unsupported("action", space, "Discrete, MultiDiscrete, MultiBinary or Box")
-        self.space: Any = space
-        self.size = math.prod(space.shape or ())
-        self.counts: tuple[int, ...] = ()
-        if isinstance(space, spaces.Discrete):
-            self.counts = (int(space.n),)
-        elif isinstance(space, spaces.MultiDiscrete):
-            self.counts = tuple(space.nvec.ravel().tolist())
-        elif isinstance(space, spaces.MultiBinary):
-            self.counts = (2,) * self.size
-        outputs = self.size * max(self.counts, default=1)
-        require(1 <= outputs <= MAX_ACTION_SIZE, f"the action {space} must have 1 to {MAX_ACTION_SIZE:,} choices")
-        self._exists = np.arange(max(self.counts, default=0)) < np.array(self.counts)[:, None]
-
-        if isinstance(space, spaces.Box):
-            self._low, self._high = (bound.astype(np.float64) for bound in (space.low, space.high))
-            bounded = (abs(self._low) < _HUGE) & (abs(self._high) < _HUGE)
-            # With one bound or none, 0 stands for the allowed value that is nearest to 0, and the scale is 1.
-            low = np.where(bounded, self._low, 0)
-            high = np.where(bounded, self._high, 0)
-            self._centre = np.where(bounded, (low + high) / 2, np.clip(0, self._low, self._high))
-            self._radius = np.where(bounded, (high - low) / 2, 1)
-            self.bounds = np.where(bounded, 1, np.inf).astype(np.float32).ravel()
-            if not rescale:
-                self._centre, self._radius = np.zeros(space.shape), np.ones(space.shape)
-
-    def decode(self, action: np.ndarray) -> Any:
-        """The environment's own action for a flat one."""
-        space = self.space
-        if isinstance(space, spaces.Discrete):
-            return int(space.start) + int(action.item())
-        action = action.reshape(space.shape)
-        if isinstance(space, spaces.Box):
-            action = np.minimum(np.maximum(self._centre + self._radius * action, self._low), self._high)
-            return np.asarray(action if np.dtype(space.dtype).kind == "f" else np.rint(action), space.dtype)
-        return (action + getattr(space, "start", 0)).astype(space.dtype)
-
-    def encode(self, action: Any) -> np.ndarray:
-        """Undo `decode`."""
-        action = np.asarray(action)
-        require(action.size == self.size, f"the action {action!r:.80} is not in {self.space}")
-        action = action.reshape(self.space.shape)
-        if isinstance(self.space, spaces.Box):
-            return np.ravel((action - self._centre) / np.where(self._radius > 0, self._radius, 1)).astype(np.float32)
-        return np.ravel(action - getattr(self.space, "start", 0))
-
-    def encode_mask(self, mask: Any) -> np.ndarray:  # [entries, most choices] bool
-        """info["action_mask"], as Gymnasium's `space.sample` takes it, or as one 0 or 1 for every choice in a row."""
-        require(self.counts, 'info["action_mask"] needs discrete actions: leave it out')
-        flat = _flattened(mask)
-        if isinstance(self.space, spaces.MultiBinary) and len(flat) == self.size:  # 0 or 1 is forced, and 2 is free
-            flat = np.stack([flat != 1, flat != 0], axis=1).ravel()
-        if len(flat) != sum(self.counts) or not ((flat == 0) | (flat == 1)).all():
-            wanted = f"{sum(self.counts)} numbers, each 0 or 1, for {self.space}"
-            raise UserError(f'info["action_mask"] is {mask!r:.80}: give {wanted}')
-        allowed = np.zeros_like(self._exists)
-        allowed[self._exists] = flat
-        return allowed
-
-
-def _flattened(mask: Any) -> np.ndarray:
-    """Its parts may be nested, and differ in length."""
-    if isinstance(mask, tuple | list) and mask and not np.isscalar(mask[0]):
-        return np.concatenate([_flattened(part) for part in mask])
-    return np.ravel(mask)

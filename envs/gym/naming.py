@@ -1,15 +1,18 @@
 """From --env-id and --env-kwargs to an environment: a Gymnasium id, module:Id-v0, or module:factory."""
 
-import importlib
+import ctypes
 import inspect
 import json
+import os
 import re
+import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from difflib import get_close_matches
-from functools import partial
+from functools import partial, reduce
+from importlib.metadata import entry_points
 from typing import Any
 
 import gymnasium
@@ -17,6 +20,8 @@ import gymnasium
 from common import trust
 from common.errors import UserError, require, users_code
 from envs.gym.working_folder import TOP_LEVEL_NAMES, working_folder_first
+
+GYMNAX = "gymnax:"  # before an id in that package's registry
 
 _PIP_NAMES = {"Box2D": "Box2D", "pygame": "pygame-ce", "mujoco": '"gymnasium[mujoco]"'}
 
@@ -33,10 +38,6 @@ class EnvName:
         return json.loads(self.env_kwargs or "{}")
 
     @property
-    def is_registered(self) -> bool:
-        return self.env_id in gymnasium.registry
-
-    @property
     def is_local(self) -> bool:
         """The running program defined or registered it, so that another process would not find it."""
         if ":" in self.env_id:
@@ -44,30 +45,29 @@ class EnvName:
         entry_point = self._find_spec(self.env_id, others=()).entry_point
         return not (isinstance(entry_point, str) and entry_point.startswith("gymnasium."))
 
-    def make(self, render: bool = False, others: tuple[str, ...] = (), max_episode_steps: int | None = None) -> Any:
-        """A Gymnasium environment, or whatever a factory returns.
-
-        `others` are the caller's own ids, for a hint. `max_episode_steps` replaces the limit of a registered id.
-        """
-        with working_folder_first(), self.naming_faults():
+    def make(self, render: bool = False, others: tuple[str, ...] = ()) -> Any:
+        """A Gymnasium environment, or whatever a factory returns. `others` are the caller's own ids, for a hint."""
+        require(not self.env_id.startswith(GYMNAX), f"only PPO plays gymnax's environments: drop {GYMNAX}")
+        kwargs = self.kwargs
+        if render or "render_mode" in kwargs:
+            _choose_opengl()
+        with working_folder_first() as import_module, self.naming_faults():
             module_name, _, name = self.env_id.rpartition(":")
-            creator = getattr(self._import(module_name), name, None) if module_name else None
-            if callable(creator):
-                factory = creator
-            else:
-                spec = self._find_spec(name, others)
+            module = self._import(import_module, module_name) if module_name else None
+            creator = factory = reduce(lambda owner, part: getattr(owner, part, None), name.split("."), module)
+            if not callable(creator):
+                spec = self._find_spec(name, others, plugin=module_name)
                 creator = spec.entry_point
                 if isinstance(creator, str):
+                    import_module(creator.partition(":")[0])
                     creator = gymnasium.envs.registration.load_env_creator(creator)
-                # We check every step ourselves.
-                factory = partial(gymnasium.make, spec, max_episode_steps=max_episode_steps, disable_env_checker=True)
+                factory = partial(gymnasium.make, spec, disable_env_checker=True)  # we check every step ourselves
             self._refuse_old_gym(creator)
-            kwargs = self.kwargs
             if render and "render_mode" in _named_parameters(creator):
                 kwargs["render_mode"] = "rgb_array"
-            env = factory(**kwargs)
+            env = factory(**kwargs)  # type: ignore[misc]
         self._refuse_old_gym(type(env))
-        if render and is_gymnasium(env) and "rgb_array" in env.metadata.get("render_modes", ()):
+        if render and isinstance(env, gymnasium.Env) and "rgb_array" in env.metadata.get("render_modes", ()):
             env.unwrapped.render_mode = "rgb_array"  # for a factory that takes no such argument
         return env
 
@@ -80,7 +80,7 @@ class EnvName:
     def naming_faults(self) -> Iterator[None]:
         """A missing package and wrong --env-kwargs become one line. Any other error keeps its traceback."""
         try:
-            with naming_missing_packages(f"--env-id {self.env_id} cannot be made"), users_code():
+            with naming_missing_packages(f"--env-id {self.env_id} cannot be made"), environments_code():
                 yield
         except TypeError as error:
             wrong_call = re.search(r"unexpected keyword|required (positional|keyword)|takes no arguments", str(error))
@@ -100,23 +100,29 @@ class EnvName:
             f"({error!r} at {place.filename}:{place.lineno}): give the arguments that it takes"
         )
 
-    def _import(self, module_name: str) -> Any:
+    def _import(self, import_module: Callable[[str], Any], module_name: str) -> Any:
         advice = "write module:factory or module:Id-v0, with the module in the working folder or on PYTHONPATH"
         require(all(module_name.split(".")), f"cannot load --env-id {self.env_id}: {advice}")
         try:
-            return importlib.import_module(module_name)
+            return import_module(module_name)
         except ModuleNotFoundError as error:
             if not f"{module_name}.".startswith(f"{error.name}."):
                 raise
             raise UserError(f"cannot load --env-id {self.env_id} ({error}): install it, or {advice}") from None
 
-    def _find_spec(self, name: str, others: tuple[str, ...]) -> Any:
+    def _find_spec(self, name: str, others: tuple[str, ...], plugin: str = "") -> Any:
+        """A package such as MinAtar leaves its registering to a `plugin` hook, which Gymnasium 1 no longer calls."""
         try:
             namespace, base, version = gymnasium.envs.registration.parse_env_id(name)
             if version is None:
                 version = gymnasium.envs.registration.find_highest_version(namespace, base)
             return gymnasium.spec(gymnasium.envs.registration.get_env_id(namespace, base, version))
         except gymnasium.error.Error:
+            if plugin:
+                for hook in entry_points(group="gymnasium.envs"):
+                    if hook.module.split(".")[0] == plugin.split(".")[0] and callable(register := hook.load()):
+                        register()
+                return self._find_spec(name, others)
             hint = "".join(
                 f" (did you mean {each}?)" for each in get_close_matches(name, [*others, *gymnasium.registry], 1)
             )
@@ -127,6 +133,37 @@ class EnvName:
         old = any(base.__module__.startswith("gym.") for base in getattr(kind, "__mro__", ()))
         advice = "subclass gymnasium.Env and use gymnasium.spaces, or wrap it with the package shimmy"
         require(not old, f"--env-id {self.env_id} is written for the old package gym: {advice}")
+
+
+@contextmanager
+def environments_code() -> Iterator[None]:
+    """Its errors keep their traceback, and it cannot end an unfinished run as a success."""
+    try:
+        with users_code():
+            yield
+    except SystemExit as stop:
+        raise OSError(f"the environment called sys.exit({'' if stop.code is None else repr(stop.code)})") from None
+
+
+def _choose_opengl() -> None:
+    """MuJoCo would try to open a window, even to draw into an array."""
+    if sys.platform == "linux" and not any(map(os.environ.get, ("DISPLAY", "WAYLAND_DISPLAY", "MUJOCO_GL"))):
+        for backend, library in (("egl", "libEGL.so.1"), ("osmesa", "libOSMesa.so")):
+            with suppress(OSError):
+                ctypes.CDLL(library)
+                os.environ.setdefault("MUJOCO_GL", backend)
+
+
+@contextmanager
+def naming_render_faults() -> Iterator[None]:
+    with naming_missing_packages("the environment cannot be rendered"):
+        try:
+            yield
+        except Exception as error:
+            if not any("mujoco_rendering" in place.filename for place in traceback.extract_tb(error.__traceback__)):
+                raise
+            advice = "apt install libegl1 libegl-mesa0, or install OSMesa and set MUJOCO_GL=osmesa"
+            raise UserError(f"MuJoCo finds no OpenGL to render with ({error}): {advice}") from None
 
 
 @contextmanager
@@ -151,16 +188,14 @@ def env_changes(saved: Mapping[str, Any], flags: Any) -> dict[str, Any]:
         kwargs = json.loads(saved.get("env_kwargs") or "{}") | kwargs
     else:
         changes["time_limit"] = None
+    if saved.get("old_rules") and (changes or getattr(flags, "time_limit", None)):
+        changes["old_rules"] = False
     if getattr(flags, "chain_length", None) and (flags.env_id or saved["env_id"]) == "MemoryChain":
         kwargs.pop("length", None)
     for name in ("env_id", "time_limit", "chain_length"):
         if getattr(flags, name, None) is not None:
             changes[name] = getattr(flags, name)
     return changes | {"env_kwargs": kwargs}
-
-
-def is_gymnasium(env: Any) -> bool:
-    return isinstance(env, gymnasium.Env)
 
 
 def _named_parameters(creator: Any) -> Mapping[str, Any]:

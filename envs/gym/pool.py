@@ -1,6 +1,8 @@
-"""A batch of Gymnasium environments, stepped in this process or shared among worker processes.
+"""A batch of adapters, stepped in this process or shared among worker processes.
 
 Each environment depends on its own seeds and actions alone, so the number of workers changes no result.
+
+Shapes: B environments.
 """
 
 import os
@@ -11,52 +13,85 @@ import sys
 import threading
 import time
 import traceback
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from functools import cache
+from contextlib import ExitStack, suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from common.errors import UserError
-from envs.gym.batch import EnvBatch, Observations, Outcomes
-from envs.gym.naming import EnvName
+from common.errors import UserError, is_from_users_code
+from envs.gym.adapter import VIDEO_FRAMES, Adapter, Seen, Setup, stacked
 
 _SECONDS_TO_CLOSE = 5
 
 
-@cache
-def env_thread() -> ThreadPoolExecutor:
-    """The one thread that runs this process's environments. JAX calls from many, which OpenGL, for one, cannot bear."""
-    return ThreadPoolExecutor(1, "environments")
+class _Batch:
+    """Nothing resets by itself, so the observation after an episode's last step is the true one.
 
+    The methods take some of its `rows`, and a column of arguments with one for each.
+    """
 
-class _InThisProcess:
     def __init__(self) -> None:
-        self._server = _Server()
+        self._adapters: list[Adapter] = []
+        self._frames: list[np.ndarray] = []
+
+    def make(self, rows: np.ndarray, record: np.ndarray, setup: Setup, limit: int | None) -> tuple[()]:
+        self._adapters.extend(Adapter(setup, render) for render in record)
+        self._limit = limit
+        self._is_recording = record[0] and self._adapters[0].env.render_mode == "rgb_array"
+        return ()
+
+    def reset(self, rows: np.ndarray, seeds: np.ndarray) -> Seen:
+        seen = [self._adapters[row].reset(int(seed), self._limit) for row, seed in zip(rows, seeds, strict=True)]
+        self._record(is_last=False)
+        return stacked(seen)
+
+    def step(self, rows: np.ndarray, actions: np.ndarray) -> tuple[Seen, np.ndarray, list[dict[str, float]]]:
+        """Gives the reward, terminated and truncated [B, 3], and the numbers in the last info of episodes that end."""
+        steps = [self._adapters[row].step(action) for row, action in zip(rows, actions, strict=True)]
+        outcomes = np.array([step[1:] for step in steps], np.float32)
+        ended = outcomes[:, 1:].any(1)
+        self._record(is_last=ended[0])
+        infos = [self._adapters[row].info_numbers() for row in rows[ended]]
+        return stacked([step[0] for step in steps]), outcomes, infos
+
+    def replay(self, rows: np.ndarray, seeds: np.ndarray, actions: np.ndarray, ages: np.ndarray) -> tuple[Any, ...]:
+        """Play each environment from its seed through its actions. A return is NaN if they cannot all be played."""
+        seen, returns = [], np.zeros(len(rows), np.float32)
+        for row, adapter in enumerate(self._adapters):
+            seen.append(adapter.reset(int(seeds[row]), self._limit))
+            for action in actions[row, : ages[row]]:
+                is_lost = not adapter.actions.allows(seen[row].action_mask, action)
+                if not is_lost:
+                    seen[row], reward, terminated, truncated = adapter.step(action)
+                    returns[row] += np.float32(reward)
+                if is_lost or terminated or truncated:
+                    returns[row] = np.nan
+                    break
+        return stacked(seen), returns
+
+    def frames(self, rows: np.ndarray) -> list[np.ndarray]:
+        """What the first environment rendered in its first episode."""
+        return self._frames
+
+    def _record(self, is_last: bool) -> None:
+        if self._is_recording:
+            self._frames.append(self._adapters[0].render())
+            self._is_recording = not is_last and len(self._frames) < VIDEO_FRAMES
+
+    # As a host, like `_Worker`.
 
     def send(self, method: str, *arguments: Any) -> None:
-        self._future = env_thread().submit(self._server.answer, method, arguments)
+        self._answer = getattr(self, method)(*arguments)
 
     def receive(self) -> Any:
-        return self._future.result()
+        return self._answer
 
     def close(self) -> None:
-        self.send("close")
-        self.receive()
-
-
-class _Server:
-    batch: EnvBatch | None = None
-
-    def answer(self, method: str, arguments: tuple[Any, ...]) -> Any:
-        if method == "make":
-            self.batch = EnvBatch(*arguments)
-        elif self.batch is not None:
-            return getattr(self.batch, method)(*arguments)
-        return None
+        with ExitStack() as cleanup:
+            for adapter in self._adapters:
+                cleanup.callback(adapter.close)
 
 
 class _Worker:
@@ -110,18 +145,18 @@ def serve(descriptor: int) -> None:
         os.dup2(2, 1)  # stdout holds the JSON of `eval` alone
     threading.Thread(target=_end_after_parent, args=[os.getppid()], daemon=True).start()
     connection = Connection(descriptor)
-    server = _Server()
+    batch = _Batch()
     with suppress(EOFError, OSError):
         while True:
-            request = connection.recv()
+            method, arguments = connection.recv()
             try:
-                reply = False, server.answer(*request)
-            except UserError as error:
-                reply = True, UserError(str(error))
-            except Exception:
+                reply = False, getattr(batch, method)(*arguments)
+            except Exception as error:
                 reply = True, RuntimeError(f"the environment failed in a worker process:\n{traceback.format_exc()}")
+                if type(error) in (UserError, OSError) and not is_from_users_code(error):  # one of our messages
+                    reply = True, type(error)(str(error))
             connection.send(reply)
-    server.answer("close", ())
+    batch.close()
 
 
 def _end_after_parent(parent: int) -> None:
@@ -129,56 +164,34 @@ def _end_after_parent(parent: int) -> None:
     while os.getppid() == parent:
         time.sleep(1)
     time.sleep(_SECONDS_TO_CLOSE)
-    os._exit(1)
+    os.killpg(0, signal.SIGKILL)  # with any simulator that it started
 
 
 class EnvPool:
-    """The methods of `EnvBatch`, for `count` environments. With no `num_workers` they run in this process."""
+    """`count` environments. With no `num_workers` they run in this process. A `limit` replaces their own."""
 
-    def __init__(self, name: EnvName, count: int, num_workers: int, masked: bool, record: bool = False) -> None:
-        self._rows = [rows for rows in np.array_split(np.arange(count), max(1, num_workers)) if len(rows)]
+    def __init__(self, setup: Setup, count: int, num_workers: int, limit: int | None, record: bool = False) -> None:
+        self.all_rows = np.arange(count)
+        shares = np.array_split(self.all_rows, min(max(1, num_workers), count))
+        self._starts = [int(rows[0]) for rows in shares]
         self._hosts: list[Any] = []
         try:
-            for rows in self._rows:
-                self._hosts.append(_Worker() if num_workers else _InThisProcess())
-                self._hosts[-1].send("make", name, len(rows), masked, record and rows[0] == 0)
-            for host in self._hosts:
-                host.receive()
+            self._hosts.extend(_Worker() if num_workers else _Batch() for _ in shares)
+            self.call("make", self.all_rows, record & (self.all_rows == 0), shared=(setup, limit))
         except BaseException:
             self.close()
             raise
-        self._last: list[Observations | None] = [None] * len(self._hosts)
 
-    def reset(self, which: np.ndarray, seeds: np.ndarray) -> Observations:
-        """The first call must reset all."""
-        due = [index for index, rows in enumerate(self._rows) if which[rows].any()]
-        for index in due:
-            self._hosts[index].send("reset", which[self._rows[index]], seeds[self._rows[index]])
-        for index in due:
-            self._last[index] = self._hosts[index].receive()
-        return _joined(self._last)
-
-    def step(self, actions: np.ndarray, at_limit: np.ndarray) -> tuple[Outcomes, dict[int, dict[str, float]]]:
-        for host, rows in zip(self._hosts, self._rows, strict=True):
-            host.send("step", actions[rows], at_limit[rows])
-        outcomes = []
-        infos: dict[int, dict[str, float]] = {}
-        for host, rows in zip(self._hosts, self._rows, strict=True):
-            outcome, own_infos = host.receive()
-            outcomes.append(outcome)
-            infos |= {int(rows[row]): info for row, info in own_infos.items()}
-        return _joined(outcomes), infos
-
-    def replay(self, seeds: np.ndarray, actions: list[np.ndarray]) -> tuple[Observations, np.ndarray]:
-        for host, rows in zip(self._hosts, self._rows, strict=True):
-            host.send("replay", seeds[rows], [actions[row] for row in rows])
-        answers = [host.receive() for host in self._hosts]
-        self._last = [observations for observations, _ in answers]
-        return _joined(answers)
-
-    def frames(self) -> list[np.ndarray]:
-        self._hosts[0].send("frames")
-        return self._hosts[0].receive()
+    def call(self, method: str, rows: np.ndarray, *columns: np.ndarray, shared: tuple[Any, ...] = ()) -> Any:
+        """A method of `_Batch`, on these `rows` in ascending order."""
+        edges = [*rows.searchsorted(self._starts), len(rows)]
+        busy = []
+        for index, host in enumerate(self._hosts):
+            part = slice(edges[index], edges[index + 1])
+            if part.start < part.stop:
+                host.send(method, rows[part] - self._starts[index], *(column[part] for column in columns), *shared)
+                busy.append(host)
+        return _joined([host.receive() for host in busy])
 
     def close(self) -> None:
         while self._hosts:
@@ -186,11 +199,13 @@ class EnvPool:
 
 
 def _joined(parts: list[Any]) -> Any:
-    """Concatenate arrays, or tuples of them."""
+    """Concatenate arrays or lists, or tuples of them."""
     first = parts[0]
     if len(parts) == 1:
         return first
     if isinstance(first, np.ndarray):
         return np.concatenate(parts)
+    if isinstance(first, list):
+        return [item for part in parts for item in part]
     fields = [_joined(list(column)) for column in zip(*parts, strict=True)]
     return first._make(fields) if hasattr(first, "_make") else tuple(fields)

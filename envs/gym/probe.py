@@ -1,70 +1,108 @@
-"""A short random play of a Gymnasium environment, which finds its faults before anything is compiled."""
+"""A short random play of a Gymnasium environment, which finds its faults and its habits before any heavy work."""
 
+import gc
 import random
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any, NamedTuple
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
 
-import gymnasium
 import numpy as np
 
-from common.errors import users_code
-from envs.gym.batch import Formatted
-from envs.gym.formats import MAX_PICTURE_SIDE, ActionFormat, ObservationFormat
+from common.errors import require
+from envs.gym.adapter import Adapter, Setup
 
-_STEPS = 200
-_SECONDS = 1.0
-
-
-class EnvFacts(NamedTuple):
-    observations: ObservationFormat
-    actions: ActionFormat
-    masked: bool  # it gives info["action_mask"]
-    max_episode_steps: int | None  # as far as it declares one
-    repeatable: bool  # the same seed and actions were seen to give the same episode
-    global_randomness: bool  # it uses `random` or `np.random`, which all environments of a process share
-    calls_jax: bool
-    step_seconds: float
+_STEPS, _SECONDS = 200, 1.0  # of each play
+_SECONDS_TO_FIND_AN_END = 10.0
 
 
-@users_code()
-def examine(env: gymnasium.Env, max_side: int = MAX_PICTURE_SIDE) -> EnvFacts:
-    """Play one episode, or the start of one, twice. Then close the environment."""
-    try:
-        formatted = Formatted(env, max_side=max_side)
-        generators = _global_generators()
-        began = time.perf_counter()
-        first = _play(formatted, _STEPS, deadline=began + _SECONDS)
-        seconds = (time.perf_counter() - began) / len(first)
-        with _packages_called() as packages:
-            second = _play(formatted, len(first) - 1)
-        global_randomness = _global_generators() != generators
-    finally:
-        env.close()
-    return EnvFacts(
-        observations=formatted.observations,
-        actions=formatted.actions,
-        masked=bool(formatted.masked),
-        max_episode_steps=time_limit(env),
-        repeatable=first == second and not global_randomness,
-        global_randomness=global_randomness,
-        calls_jax="jax" in packages,
-        step_seconds=seconds,
-    )
+class EnvFacts:
+    """With `tasks`, each episode follows a call of `reset_task`. A given `env` is examined and closed."""
+
+    def __init__(self, setup: Setup, tasks: bool = False, render: bool = False, env: Any = None) -> None:
+        with closing(Adapter(setup, render, env)) as adapter:
+            self.task_arguments = adapter.task_arguments if tasks else None
+            self.has_tasks = self.task_arguments == []
+            generators = _global_generators()
+            began = time.perf_counter()
+            first = self._play(adapter, _STEPS, deadline=began + _SECONDS)
+            self.step_seconds = (time.perf_counter() - began) / len(first)
+            global_randomness = _global_generators() != generators
+            self.setup = adapter.setup = replace(setup, masked=adapter.masked, global_randomness=global_randomness)
+            if global_randomness:  # from here on the seed decides those draws too
+                first = self._play(adapter, len(first) - 1)
+
+            state = _plain_state(adapter)
+            with _packages_called() as packages:
+                self.repeatable = self._play(adapter, len(first) - 1) == first
+            # An episode may depend on those before it, as when each reset moves on to another level.
+            self.has_history = not self.repeatable or _plain_state(adapter) != state
+            self.frame_shape = adapter.render().shape if render else ()
+
+        self.calls_jax = "jax" in packages
+        self.observations = adapter.observations
+        self.actions = adapter.actions
+        self.masked = bool(adapter.masked)
+        self.declared_limit = adapter.declared_limit
+        self.has_script = bool(adapter.method("scripted_action"))
+        self.metadata = dict(adapter.env.metadata)
+        self.renders = "rgb_array" in self.metadata.get("render_modes", ())
+
+    @cached_property
+    def allows_copies(self) -> bool:
+        """False if a second copy fails while one is open, as a rig's does."""
+        try:
+            with ExitStack() as copies:
+                for _ in range(2):
+                    self._play(copies.enter_context(closing(Adapter(self.setup))), steps=0)
+        except Exception:
+            return False
+        return True
+
+    @property
+    def scores_in_one_copy(self) -> bool:
+        """Whether a score must come from consecutive episodes of one copy, as in the user's own loop."""
+        return self.has_history or not self.allows_copies
+
+    def require_copies(self, flags: str) -> None:
+        require(self.allows_copies, f"{self.setup.name.env_id} allows only one open copy: give {flags}")
+
+    def require_an_end(self) -> None:
+        """Ahead of training, refuse an endless episode if that is quickly seen. Otherwise the training finds it."""
+        if not self.declared_limit:
+            with closing(Adapter(self.setup)) as adapter:
+                self._play(adapter, sys.maxsize, deadline=time.perf_counter() + _SECONDS_TO_FIND_AN_END)
+
+    def notices(self) -> Iterator[str]:
+        for entry in self.observations.left_out:
+            yield f"{entry} is text, and is left out"
+        if self.task_arguments:
+            yield f"reset_task is not called, since it needs {', '.join(self.task_arguments)}: let it draw a task"
+        if not self.repeatable:
+            yield "a seed does not repeat an episode here, so a run may not repeat, and eval plays one copy in order"
+
+    def _play(self, adapter: Adapter, steps: int, deadline: float = np.inf) -> list[Any]:
+        """The start of one episode, as digests."""
+        rng = np.random.default_rng(0)
+        if self.has_tasks:
+            adapter.reset_task(seed=0)
+        seen, reward, ended = adapter.reset(seed=0), 0.0, False
+        digests = []
+        while True:
+            digests.append(hash((reward, *(array.tobytes() for array in (seen.values, *seen.pictures)))))
+            if ended or len(digests) > steps or (len(digests) > 1 and time.perf_counter() > deadline):
+                return digests
+            seen, reward, terminated, truncated = adapter.step(adapter.actions.sample(rng, seen.action_mask))
+            ended = terminated or truncated
 
 
-def _play(env: Formatted, steps: int, deadline: float = np.inf) -> list[Any]:
-    rng = np.random.default_rng(0)
-    observation, _ = env.reset(seed=0)
-    seen: list[Any] = [[hash(array.tobytes()) for array in observation]]
-    for _ in range(steps):
-        observation, reward, terminated, truncated, _ = env.step(_random_action(env, observation[1], rng))
-        seen.append([reward, *(hash(array.tobytes()) for array in observation)])
-        if terminated or truncated or time.perf_counter() > deadline:
-            break
-    return seen
+def _plain_state(adapter: Adapter) -> list[Any]:
+    """The whole numbers and texts that the user's classes hold. A count of resets shows here before it has effects."""
+    theirs = [layer for layer in adapter.layers if not type(layer).__module__.startswith("gymnasium.")]
+    return [value for layer in theirs for value in vars(layer).values() if isinstance(value, int | np.integer | str)]
 
 
 def _global_generators() -> tuple[Any, ...]:
@@ -74,22 +112,17 @@ def _global_generators() -> tuple[Any, ...]:
 
 @contextmanager
 def _packages_called() -> Iterator[set[str]]:
-    """The packages whose functions this thread calls within the block."""
+    """The packages whose functions this thread calls within the block. JAX's hook in the garbage collector is off."""
     packages: set[str] = set()
-    previous = sys.getprofile()
-    sys.setprofile(lambda frame, *_: packages.add(str(frame.f_globals.get("__name__")).partition(".")[0]))
+    profile, hooks = sys.getprofile(), gc.callbacks[:]
+    gc.callbacks[:] = [lambda phase, _: sys.setprofile(note if phase == "stop" else None)]
+
+    def note(frame: Any, *_: object) -> None:
+        packages.add(str(frame.f_globals.get("__name__")).partition(".")[0])
+
+    sys.setprofile(note)
     try:
         yield packages
     finally:
-        sys.setprofile(previous)
-
-
-def _random_action(env: Formatted, mask: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    if env.masked:
-        return (mask * (1 + rng.random(mask.shape))).argmax(-1)
-    return rng.integers(env.actions.counts) if env.actions.counts else rng.uniform(-1, 1, env.actions.size)
-
-
-def time_limit(env: Any) -> int | None:
-    """That of a TimeLimit wrapper, which has no `spec` unless the environment is registered."""
-    return env.get_wrapper_attr("_max_episode_steps") if env.has_wrapper_attr("_max_episode_steps") else None
+        gc.callbacks[:] = hooks
+        sys.setprofile(profile)

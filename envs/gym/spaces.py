@@ -9,14 +9,15 @@ import numpy as np
 from gymnasium import spaces
 
 from common.checkpoint import Checkpoint
-from envs.gym.formats import MAX_PICTURE_SIDE, ActionFormat, ObservationFormat
+from envs.gym.actions import ActionFormat
+from envs.gym.formats import MAX_PICTURE_SIDE, ObservationFormat
 
 
 @dataclass(frozen=True, eq=False)
 class Spaces:
     observation_space: spaces.Space  # its bounds are not saved
     action_space: spaces.Space
-    masked: bool = False  # the environment gave info["action_mask"]
+    masked: bool = False  # the environment gave an action mask
     max_steps: int = 0  # of a trial in meta-RL, and of an episode in World Models
 
     # How the network read and wrote them: see the two formats.
@@ -24,7 +25,8 @@ class Spaces:
     sort_keys: bool = True
     rescale: bool = True
     max_side: int = MAX_PICTURE_SIDE
-    picture_range: list[float] | None = None  # the values of black and white, in World Models
+    picture_ranges: list[Any] | None = None  # for World Models, each one's black and white; None if it has no bounds
+    old_rules: bool = False  # see common/upgrade.py
 
     # Of a JAX environment, whose observation is a tuple of its arrays: see `JaxEnv`.
     is_jax: bool = False
@@ -40,13 +42,13 @@ class Spaces:
         return ActionFormat(self.action_space, self.rescale)
 
     def to_json(self) -> dict[str, Any] | None:
-        """None if a key of the observation is neither text nor an integer."""
+        """None if a key of a space is neither text nor an integer."""
         fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
         try:
             observation_space = _to_json(self.observation_space, bounds=False)
+            return fields | {"observation_space": observation_space, "action_space": _to_json(self.action_space)}
         except KeyError:
             return None
-        return fields | {"observation_space": observation_space, "action_space": _to_json(self.action_space)}
 
     @classmethod
     def saved_in(cls, checkpoint: Checkpoint) -> Self | None:

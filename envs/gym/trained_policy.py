@@ -7,15 +7,17 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
+from gymnasium.vector.utils import concatenate, create_empty_array
 
 from common.errors import UserError, require
+from envs.gym.adapter import mask_in
 from envs.gym.spaces import Spaces
 
 MAX_ENVS = 65_536
 
 
 class Inputs(NamedTuple):
-    """One step of B environments, in the formats of envs/gym/formats.py."""
+    """One step of B environments, in the formats of envs/gym/formats.py and actions.py."""
 
     values: np.ndarray  # [B, numbers]
     pictures: tuple[np.ndarray, ...]  # each [B, height, width, channels]
@@ -87,6 +89,8 @@ class TrainedPolicy:
     def act(self, observation: Any, reward: Any = None, action_mask: Any = None) -> Any:
         """The action for an observation, given the reward for the previous action. Each may be a batch."""
         spaces = self._spaces
+        if action_mask is None and spaces.masked:
+            action_mask = mask_in(observation)
         if spaces.is_jax:
             import jax
 
@@ -114,7 +118,9 @@ class TrainedPolicy:
         self._may_resize = False
 
         actions = [spaces.actions.decode(action) for action in episodes.action]
-        return actions[0] if size is None else np.array(actions)
+        if size is None:
+            return actions[0]
+        return concatenate(self.action_space, actions, create_empty_array(self.action_space, size))
 
     def __deepcopy__(self, _: object) -> NoReturn:
         raise UserError("a copy of a policy would share its memory: call load_policy again")
@@ -122,8 +128,8 @@ class TrainedPolicy:
     def _episodes_for(self, count: int) -> "_Episodes":
         require(1 <= count <= MAX_ENVS, f"the observation is for {count:,} environments: give 1 to {MAX_ENVS:,}")
         if self._episodes is None or (self._may_resize and len(self._episodes.time) != count):
-            dtype = np.int32 if self._spaces.actions.counts else np.float32
-            self._episodes = _Episodes(self._begin(count), np.zeros((count, self._spaces.actions.size), dtype))
+            actions = self._spaces.actions
+            self._episodes = _Episodes(self._begin(count), np.zeros((count, actions.size), actions.dtype))
         before = len(self._episodes.time)
         require(count == before, f"the observation is for {count} environments, not {before}: call reset() first")
         return self._episodes
@@ -147,7 +153,7 @@ class TrainedPolicy:
 
     def _encode_masks(self, mask: Any, size: int | None) -> np.ndarray | None:
         if mask is None:
-            advice = 'give act(..., action_mask=info["action_mask"])'
+            advice = 'give act(..., action_mask=info["action_mask"]), or that of env.action_masks()'
             require(not self._spaces.masked, f"this policy was trained with action masks: {advice}")
             return None
         require(size is None or len(mask) == size, f"action_mask must have one row for each of {size} environments")

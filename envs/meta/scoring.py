@@ -1,6 +1,5 @@
 """How any policy is scored on a task: in `eval`, and during training."""
 
-import math
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
@@ -103,8 +102,13 @@ def baseline(name: str) -> Policy:
 def _random_actions(trials: Trials, rng: np.random.Generator) -> np.ndarray:
     shape = trials.shape
     size = len(trials.time), shape.action_size
+    mask = shape.action_mask(trials.rows_at(trials.time))
+    if isinstance(trials.worlds, gym_worlds.GymWorlds) and (shape.unbounded or 0 < shape.num_numbers < size[1]):
+        actions = trials.worlds.facts.actions
+        masks = [None] * size[0] if mask is None else mask.reshape(-1, *actions.exists.shape)
+        return np.array([actions.sample(rng, each) for each in masks])
     if shape.has_mask:
-        allowed = shape.action_mask(trials.rows_at(trials.time)).reshape(*size, -1)
+        allowed = mask.reshape(*size, -1)
         return (allowed + rng.random(allowed.shape)).argmax(-1)
     if not shape.action_counts:
         return rng.uniform(-1, 1, size)
@@ -113,10 +117,9 @@ def _random_actions(trials: Trials, rng: np.random.Generator) -> np.ndarray:
 
 def _baseline_names(task: Task) -> tuple[str, ...]:
     """Those that are shown beside a policy."""
-    with closing(task.make_envs(1)) as envs:
-        if isinstance(envs, Lakes):
-            return baselines.NAMES
-        return ("random", "scripted") if envs.has_script else ("random",)
+    if task.env_id == LAKE:
+        return baselines.NAMES
+    return ("random", "scripted") if task.facts.has_script else ("random",)
 
 
 def _seeds(count: int, seed: int, stream: int) -> np.ndarray:
@@ -130,14 +133,17 @@ class _Played(NamedTuple):
 
 def _play(task: Task, policy: Policy, count: int, seed: int, stream: int, pictures: bool) -> Iterator[_Played]:
     shape, seeds, rng = task.shape(), _seeds(count, seed, stream), np.random.default_rng([seed, stream, 1])
-    size = max(min(_STEPS_AT_ONCE // shape.max_steps, _NUMBERS_AT_ONCE // math.prod(shape.rows), 512, count), 1)
+    numbers_each = (shape.longest_trial + 1) * shape.row_size
+    size = max(min(_STEPS_AT_ONCE // shape.max_steps, _NUMBERS_AT_ONCE // numbers_each, 512, count), 1)
+    if size > 1 and task.env_id != LAKE and task.facts.scores_in_one_copy:
+        size = 1
     with closing(task.make_envs(size)) as envs:
         for start in range(0, count, size):
             trials = Trials(envs, seeds[start : start + size])
             for index, trial in enumerate(trials.play_to_end(policy(trials, rng))):
                 if shape.pictures and not pictures:
                     trial = np.delete(trial, shape.picture_columns, axis=1)
-                yield _Played(trial, {} if isinstance(envs, Lakes) else envs.last_info(index))
+                yield _Played(trial, {} if isinstance(envs, Lakes) else envs.adapters[index].info_numbers())
 
 
 def play(task: Task, policy: Policy, count: int, seed: int, stream: int = _TEST) -> list[np.ndarray]:
@@ -209,12 +215,14 @@ def evaluate_policy(args: EvalSettings, task: Task, trained: Policy) -> dict[str
     trained_on, task = task, task.changed_by(args)
     _require_policy(args.policy, trained_on, task)
     if args.video and task.env_id != LAKE:
-        gym_worlds.require_rendering(task.env_id, task.gym_rules)
+        require(task.facts.renders, f"{task.env_id} renders no RGB frames: drop --video")
     task.require_room(args.episodes, "episodes", pictures=args.record is not None)
 
     policy = trained if args.policy == "trained" else baseline(args.policy)
     played = list(_play(task, policy, args.episodes, args.seed, _TEST, pictures=args.record is not None))
     result = {"policy": args.policy, **_summary(task, played)}
+    if task.spaces().masked:
+        result["masked"] = True
     if args.record:
         write_trials(args.record, [each.trial for each in played], task.shape())
     if args.plot:
@@ -248,7 +256,8 @@ def _inputs_and_outputs(shape: TrialShape) -> tuple[Any, ...]:
 
 def _record_video(path: Path, task: Task, seeds: np.ndarray, trial: np.ndarray) -> None:
     actions = task.shape().actions(trial[1:])
-    if task.env_id == LAKE:
+    envs = task.make_envs(1)
+    if isinstance(envs, Lakes):
         save_gif(path, drawing.video_frames(task.rules, seeds, actions.astype(np.int64)), frames_per_second=5)
     else:
-        save_gif(path, gym_worlds.video_frames(task.env_id, seeds, actions, task.gym_rules), frames_per_second=25)
+        save_gif(path, envs.video_frames(seeds, actions), frames_per_second=25)

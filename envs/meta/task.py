@@ -4,8 +4,8 @@ import dataclasses
 import json
 import math
 from collections.abc import Mapping
-from contextlib import closing
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Self
 
 from gymnasium.spaces import Box, Discrete
@@ -13,6 +13,7 @@ from gymnasium.spaces import Box, Discrete
 from common.errors import flag, require
 from common.flags import Needs
 from envs.gym.naming import EnvName
+from envs.gym.probe import EnvFacts
 from envs.gym.spaces import Spaces
 from envs.gym_worlds import GymRules, GymWorlds
 from envs.lake.lakes import LakeRules, Lakes
@@ -71,6 +72,7 @@ class Task:
             env_kwargs=args.env_kwargs,
             use_action_mask=args.use_action_mask,
             use_reset_task=args.use_reset_task,
+            old_rules=args.old_rules,
             marks_attempts=args.k_episodes > 1,
         )
         return cls(args.env_id, usual, args.max_trial_steps, gym_rules)
@@ -114,26 +116,29 @@ class Task:
         most = MAX_FILE_BYTES // (4 * math.prod(shape.rows) + 8)
         require(count <= most, f"{count:,} trials could take more than 1 GiB: lower {flag(name)} to {most}")
 
+    @cached_property
+    def facts(self) -> EnvFacts:
+        """Of a Gymnasium environment."""
+        return self.gym_rules.examine(self.env_id)
+
     def make_envs(self, count: int) -> Lakes | GymWorlds:
         if self.env_id == LAKE:
             return Lakes(self.rules, count)
-        return GymWorlds(self.env_id, self.gym_rules, count, self.max_trial_steps)
+        return GymWorlds(self.facts, self.gym_rules, count, self.max_trial_steps)
 
     def shape(self) -> TrialShape:
-        with closing(self.make_envs(1)) as envs:
-            return envs.shape
+        return self.make_envs(1).shape
 
     def spaces(self) -> Spaces:
-        with closing(self.make_envs(1)) as envs:
-            if isinstance(envs, GymWorlds):
-                return envs.spaces
-            return Spaces(Box(0, 1, (envs.observation_size,)), Discrete(envs.num_actions), max_steps=envs.max_steps)
+        envs = self.make_envs(1)
+        if isinstance(envs, GymWorlds):
+            return envs.spaces
+        return Spaces(Box(0, 1, (envs.observation_size,)), Discrete(envs.num_actions), max_steps=envs.max_steps)
 
     def describe(self, device: object) -> str:
-        with closing(self.make_envs(1)) as envs:
-            trials = f"{self.env_id}: trials of up to {self.k_episodes} attempt(s) and {envs.max_steps:,} step(s)"
-            notices = envs.notices() if isinstance(envs, GymWorlds) else ()
-            return "\nnote: ".join([f"{trials}, on {device}.", *notices])
+        steps = f"{self.shape().longest_trial:,} step(s)"
+        trials = f"{self.env_id}: trials of up to {self.k_episodes} attempt(s) and {steps}, on {device}."
+        return "\nnote: ".join([trials, *(() if self.env_id == LAKE else self.facts.notices())])
 
     def flag_needs(self) -> list[Needs]:
         """The script's flags that only some spaces give a use."""

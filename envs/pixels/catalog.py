@@ -77,23 +77,27 @@ _BUILT_IN = {"carracing": _Car, "doom": _Doom}
 
 
 @cache
-def find_game(env_id: str, env_kwargs: str | None = None, render_frames: bool = False) -> GameSpec:
+def find_game(
+    env_id: str, env_kwargs: str | None = None, render_frames: bool = False, old_rules: bool = False
+) -> GameSpec:
     if env_id not in _BUILT_IN:
-        return GymSpec(EnvName(env_id, env_kwargs), render_frames, others=tuple(_BUILT_IN))
+        return GymSpec(EnvName(env_id, env_kwargs), render_frames, old_rules, others=tuple(_BUILT_IN))
     require(not (env_kwargs or render_frames), f"{env_id} takes neither --env-kwargs nor --render-frames: drop them")
     return _BUILT_IN[env_id](env_id)
 
 
 def require_same_spaces(game: GameSpec, trained: GameSpec) -> None:
     """Frames of any size will do."""
-    fits = (game.num_values, game.action_size) == (trained.num_values, trained.action_size)
+    fits = (game.num_values, game.parts, game.action_size) == (trained.num_values, trained.parts, trained.action_size)
     require(fits, f"{game.env_id} now has other observations or actions than in training: check --env-kwargs")
 
 
 def workers_for(game: GameSpec, wanted: int | None) -> int | None:
-    """One, for a game that only this process knows."""
-    if game.runs_anywhere:
+    """One, for a game that only this process knows, and by default for one that allows one open copy."""
+    if not game.facts:
         return wanted
+    if not game.facts.setup.name.is_local:
+        return wanted or (None if game.facts.allows_copies else 1)
     advice = "write --env-id module:Id-v0, or give --num-workers 1"
     require(wanted in (None, 1), f"other ranks cannot make {game.env_id}, which this program registered: {advice}")
     return 1

@@ -26,6 +26,7 @@ def reset_games(
     pool = _open_games[spec, action_repeat, reference]
     while len(pool) < len(seeds):
         pool.append(spec.make(action_repeat, reference))
+        pool[-1].number = len(pool) - 1
     games = pool[: len(seeds)]
     frames = [game.reset(int(seed), **options) for game, seed in zip(games, seeds, strict=True)]
     return games, np.stack(frames)
@@ -37,9 +38,13 @@ def closing_games() -> Iterator[None]:
     try:
         yield
     finally:
-        with ExitStack() as cleanup:
-            for pool in _open_games.values():
-                for game in pool:
-                    cleanup.callback(game.close)
-            _open_games.clear()
-            find_game.cache_clear()  # a program may register another environment under the same id
+        find_game.cache_clear()  # a program may register another environment under the same id
+        close_games()
+
+
+def close_games() -> None:
+    with ExitStack() as cleanup:
+        for pool in _open_games.values():
+            for game in pool:
+                cleanup.callback(game.close)
+        _open_games.clear()

@@ -26,6 +26,7 @@ class Game(ABC):
         require(action_repeat >= 1, f"--action-repeat must be at least 1, not {action_repeat}")
         self.action_repeat = action_repeat
         self.steps = 0  # the game's own frames so far in this episode
+        self.number = 0  # among the copies that this process plays at once
         self._limit = 0
         self._playing = False
 

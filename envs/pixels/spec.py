@@ -6,12 +6,16 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from envs.gym.probe import EnvFacts
 from envs.gym.spaces import Spaces
 from envs.gym.trained_policy import Inputs
+from envs.pixels.gym_frames import Part
 from envs.pixels.interface import Game
 
 if TYPE_CHECKING:  # the games run without torch
     from torch import Tensor
+
+USUAL_STEPS = 1000  # of an episode that has no time limit, for estimates and for dreams
 
 
 class GameSpec(ABC):
@@ -26,8 +30,12 @@ class GameSpec(ABC):
 
     @property
     def max_steps(self) -> int:
-        """The game's own time limit, in frames."""
+        """The game's own time limit, in frames. If it has none, this lies above `step_bound` and is never reached."""
         return self.step_bound
+
+    @property
+    def usual_steps(self) -> int:
+        return USUAL_STEPS if self.max_steps == self.step_bound + 1 else self.max_steps
 
     @property
     def num_values(self) -> int:
@@ -35,9 +43,14 @@ class GameSpec(ABC):
         return 0
 
     @property
-    def runs_anywhere(self) -> bool:
-        """Whether another process can make it."""
-        return True
+    def parts(self) -> list[Part]:
+        """Of a frame that holds more than one plain picture."""
+        return []
+
+    @property
+    def facts(self) -> EnvFacts | None:
+        """Of a Gymnasium environment."""
+        return None
 
     @property
     @abstractmethod

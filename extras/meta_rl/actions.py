@@ -1,7 +1,7 @@
 """Policies for actions other than Discrete ones, in the place of the script's `Categorical`.
 
 Each has its `log_prob`, `entropy` and `act`, and an `rsample` for critics that take the action as an input.
-As a vector, an action has A numbers: continuous values from -1 to 1, or `entries` one-hot choices side by side.
+As a vector, an action has A numbers: one-hot choices side by side, and then continuous values.
 """
 
 import math
@@ -19,9 +19,13 @@ from envs.trial_rows import TrialShape
 
 def other_distribution(shape: TrialShape, categorical: Callable[..., Any]) -> tuple[Any, int]:
     """What makes a policy of the actor's outputs and an action mask, and how many outputs it needs."""
-    if shape.action_counts:
-        return partial(MultiCategorical, categorical, shape.action_size), shape.num_actions
-    return TanhGaussian, 2 * shape.num_actions
+    choices = partial(MultiCategorical, categorical, len(shape.action_counts))
+    numbers = partial(TanhGaussian, unbounded=shape.unbounded)
+    if not shape.num_numbers:
+        return choices, shape.num_choices
+    if not shape.num_choices:
+        return numbers, 2 * shape.num_numbers
+    return partial(Mixed, choices, numbers, shape.num_choices), shape.num_choices + 2 * shape.num_numbers
 
 
 class MultiCategorical:
@@ -52,20 +56,24 @@ class MultiCategorical:
 
 
 class TanhGaussian:
-    """For Box actions: a = tanh(u), where u is normal."""
+    """For Box actions: a = tanh(u), where u is normal. In the entries that are `unbounded`, a = u."""
 
-    def __init__(self, outputs: Tensor, action_mask: None = None) -> None:  # [..., 2 A]
-        mean, spread = outputs.chunk(2, -1)
+    def __init__(self, outputs: Tensor, action_mask: None = None, unbounded: tuple[int, ...] = ()) -> None:
+        mean, spread = outputs.chunk(2, -1)  # [..., A] each
+        self.is_free = torch.zeros(mean.shape[-1], dtype=torch.bool, device=mean.device)
+        if unbounded:
+            self.is_free[list(unbounded)] = True
         log_std = -5 + 3.5 * (spread.tanh() + 1)  # from -5 to 2
         self.normal = torch.distributions.Normal(mean, log_std.exp(), validate_args=False)
 
     def rsample(self) -> Tensor:
-        return self.normal.rsample().tanh()
+        u = self.normal.rsample()
+        return u.where(self.is_free, u.tanh())
 
     def log_prob(self, action: Tensor) -> Tensor:
-        u = action.clamp(-0.99, 0.99).atanh()
+        u = action.where(self.is_free, action.clamp(-0.99, 0.99).atanh())
         log_slope = 2 * (math.log(2) - u - functional.softplus(-2 * u))  # log(1 - tanh(u)^2)
-        return (self.normal.log_prob(u) - log_slope).sum(-1)
+        return (self.normal.log_prob(u) - log_slope.masked_fill(self.is_free, 0)).sum(-1)
 
     def entropy(self) -> Tensor:
         """That of u, since that of a has no closed form."""
@@ -76,4 +84,26 @@ class TanhGaussian:
         u = self.normal.loc.numpy()
         if not greedy:
             u = u + self.normal.scale.numpy() * rng.standard_normal(u.shape)
-        return np.clip(np.tanh(u) + eps * rng.standard_normal(u.shape), -1, 1)
+        noise = eps * rng.standard_normal(u.shape)
+        return np.where(self.is_free.numpy(), u + noise, np.clip(np.tanh(u) + noise, -1, 1))
+
+
+class Mixed:
+    """For a Dict or Tuple with both kinds of part: independent policies for its choices and for its numbers."""
+
+    def __init__(self, choices: Any, numbers: Any, size: int, outputs: Tensor, action_mask: Any = None) -> None:
+        self.size = size  # of the one-hot part
+        self.choices = choices(outputs[..., :size], action_mask)
+        self.numbers = numbers(outputs[..., size:])
+
+    def rsample(self) -> Tensor:
+        return torch.cat([self.choices.rsample(), self.numbers.rsample()], -1)
+
+    def log_prob(self, action: Tensor) -> Tensor:
+        return self.choices.log_prob(action[..., : self.size]) + self.numbers.log_prob(action[..., self.size :])
+
+    def entropy(self) -> Tensor:
+        return self.choices.entropy() + self.numbers.entropy()
+
+    def act(self, rng: Any, greedy: bool = False, eps: Any = 0.0) -> np.ndarray:
+        return np.hstack([self.choices.act(rng, greedy, eps), self.numbers.act(rng, greedy, eps)])

@@ -11,7 +11,7 @@ from common import trust
 from common.checkpoint import Checkpoint
 from common.flags import Needs, RunArgs, note_idle_flags
 from envs.meta.scoring import Policy, evaluate_policy, progress_metrics
-from envs.meta.task import Task
+from envs.meta.task import LAKE, Task
 from envs.trial_rows import TrialShape
 from envs.trials import Trials, trial_return
 from extras.meta_rl.steps import Steps
@@ -49,14 +49,23 @@ def rollout_metrics(finished: list[np.ndarray], epsilon: np.ndarray) -> dict[str
 
 
 @parametrize.cached()  # sigma-Reparam rescales each weight once, not at every step
-def evaluate_if_due(args: Any, epoch: int, metrics: Mapping[str, float], make_policy: MakePolicy) -> dict[str, float]:
-    """The score on a fixed set of trials, every --eval-every epochs and at the end."""
+def evaluate_if_due(
+    args: Any, epoch: int, metrics: Mapping[str, float], make_policy: MakePolicy, trials: Trials
+) -> dict[str, float]:
+    """The score on a fixed set of trials, every --eval-every epochs and at the end. `trials` are those of training."""
     is_due = (epoch + 1) % args.eval_every == 0 or epoch + 1 == args.epochs
     has_diverged = not all(map(math.isfinite, metrics.values()))  # which the run reports, with better advice
     if not is_due or has_diverged:
         return {}
     policy = as_policy(make_policy, args.task.shape(), sample=not args.greedy_eval)
-    return progress_metrics(args.task, policy, args.eval_episodes, args.seed)
+    if args.env_id == LAKE or args.task.facts.allows_copies:
+        return progress_metrics(args.task, policy, args.eval_episodes, args.seed)
+
+    under_way = trials.save()  # the only copy is closed, and afterwards plays these steps again
+    trials.close()
+    scores = progress_metrics(args.task, policy, args.eval_episodes, args.seed)
+    trials.replay(under_way)
+    return scores
 
 
 def training_args(args_type: type[_Args], checkpoint: Checkpoint, eval_args: Any) -> _Args:

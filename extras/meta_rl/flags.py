@@ -1,6 +1,7 @@
 """The flags of the environment and of our additions, and the longer checks of all flags."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -80,6 +81,7 @@ class EnvArgs(EnvFlags):
     # No flags. False only in a stored run that ignored info["action_mask"], or never called reset_task().
     use_action_mask: Annotated[bool, tyro.conf.Suppress] = True
     use_reset_task: Annotated[bool, tyro.conf.Suppress] = True
+    old_rules: Annotated[bool, tyro.conf.Suppress] = False  # see common/upgrade.py
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,7 +89,7 @@ class TaskArgs(TaskFlags):
     k_episodes: int = 10
     """number of attempts in a trial; by default 1 in a Gymnasium environment"""
     max_episode_steps: int | None = None
-    """time limit of an attempt; by default a Gymnasium environment's own, or else 1000.
+    """time limit of an attempt; by default a Gymnasium environment's own, if it has one.
     On the lake it is the number of cells, doubled in hard mode and divided by 1 - slip chance"""
     lake_size: int = 5
     """number of cells along a side of the lake, from 2 to 32"""
@@ -134,7 +136,7 @@ class Args(FurtherNetworkArgs, TaskArgs, EnvArgs, RunArgs):
         super().__post_init__()
         _check(self)
 
-    @property
+    @cached_property  # so that a Gymnasium environment is examined once
     def task(self) -> Task:
         return Task.from_flags(self, type(self).preset_for(self.preset, LAKE))
 

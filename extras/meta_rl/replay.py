@@ -17,10 +17,11 @@ from common.checkpoint import Tensors
 from common.errors import UserError, require
 from common.run import not_exact
 from envs.trial_files import MAX_FILE_BYTES, read_trials, write_trials
-from envs.trial_rows import TrialShape
+from envs.trial_rows import REWARD, TrialShape
 from extras.meta_rl.steps import Steps
 
 _OUR_NAMES = 9 * "[0-9]" + ".npz"
+_USUAL_REWARDS = 0.1, 300  # the critics learn well if the largest lies between these
 
 
 def _checksum(trials: Iterable[np.ndarray]) -> int:
@@ -48,12 +49,16 @@ class ReplayBuffer:
         demonstrations: Path | None = None,
         say: Callable[[str], None] = messages.say,
         writes: bool = True,
+        scales_rewards: bool = False,
     ) -> None:
         self.folder = folder
         self.shape = shape
         self._capacity = capacity
         self._say = say
         self._writes = writes
+        self._on_disk = on_disk
+        self._scales_rewards = scales_rewards
+        self._largest_reward = 0.0
         self._added = 0
         self._next_epoch = 0
         self._checksums: dict[int, int] = {}  # of the trials that each epoch added
@@ -89,7 +94,11 @@ class ReplayBuffer:
     def steps_at(self, trials: np.ndarray, time: np.ndarray) -> Steps:
         """For each i, step `time[i]` of the trial with the number `trials[i]`."""
         slots = self._slots(trials)
-        return Steps.of_rows(self.shape, self._rows[slots, time], self._rows[slots, np.maximum(time - 1, 0)], time)
+        steps = Steps.of_rows(self.shape, self._rows[slots, time], self._rows[slots, np.maximum(time - 1, 0)], time)
+        low, high = _USUAL_REWARDS
+        if self._scales_rewards and not low <= self._largest_reward <= high:
+            steps.reward_unit = self._largest_reward or 1.0
+        return steps
 
     def add(self, epoch: int, trials: Sequence[np.ndarray]) -> None:
         if self._writes:
@@ -107,7 +116,7 @@ class ReplayBuffer:
     def save(self) -> Tensors:
         """Which files the buffer is made of, and how to recognise them."""
         epochs = range(self.first_epoch, self._next_epoch)
-        return {
+        return ({"largest_reward": np.array(self._largest_reward)} if self._scales_rewards else {}) | {
             "epochs": np.array([epochs.start, epochs.stop]),
             "sizes": np.array([self.num_demonstrations, len(self)]),
             "checksums": np.array([self._checksums.get(epoch, 0) for epoch in epochs], np.int64),
@@ -117,6 +126,7 @@ class ReplayBuffer:
         """Undo `save`, and tell the user what is no longer as it was. The checksums may be empty."""
         epochs = range(*saved["epochs"])
         checksums = dict(zip(epochs, saved["checksums"], strict=False))
+        self._largest_reward = float(saved.get("largest_reward", 0))
         self.load(epochs, checksums)
 
         lost = [str(self._path(epoch)) for epoch in checksums if checksums[epoch] != self._checksums[epoch]]
@@ -175,6 +185,13 @@ class ReplayBuffer:
         return np.where(trials < self.num_demonstrations, trials, self.num_demonstrations + in_circle)
 
     def _put(self, slot: int, trial: np.ndarray, epoch: int = 0) -> None:
+        if len(trial) > self._rows.shape[1]:  # one without a time limit
+            earlier = self._rows
+            self._rows = self._allocate((len(earlier), len(trial) * 5 // 4, trial.shape[1]), self._on_disk)
+            for each in np.flatnonzero(self._steps):
+                self._rows[each, : self._steps[each] + 1] = earlier[each, : self._steps[each] + 1]
+        if self._scales_rewards:
+            self._largest_reward = max(self._largest_reward, float(abs(trial[:, REWARD]).max()))
         self._rows[slot, : len(trial)] = trial
         self._steps[slot] = len(trial) - 1
         self._epochs[slot] = epoch

@@ -9,6 +9,7 @@ from common.flags import note_idle_flags
 from common.run import OnIteration, Run
 from common.torch_tools import free_memory
 from common.torchrun import Ranks
+from envs.meta.task import LAKE
 from envs.trial_rows import TrialShape
 from extras.meta_rl.memory_estimate import require_memory
 from extras.meta_rl.replay import ReplayBuffer
@@ -19,6 +20,10 @@ def check_fit(args: Any, shape: TrialShape, ranks: Ranks) -> None:
     note_idle_flags(args.task.flag_needs())
     require(args.batch_size >= ranks.size, f"--batch-size must be at least the number of processes, {ranks.size}")
     require_memory(args, shape, free_memory(ranks.device))
+    if args.env_id != LAKE and args.num_envs > 1:
+        args.task.facts.require_copies("--num-envs 1")
+    if shape.open_ended:
+        args.task.facts.require_an_end()
 
 
 def make_replay_buffer(args: Any, shape: TrialShape, ranks: Ranks) -> ReplayBuffer:
@@ -30,6 +35,7 @@ def make_replay_buffer(args: Any, shape: TrialShape, ranks: Ranks) -> ReplayBuff
         demonstrations=args.demonstrations,
         say=ranks.say,
         writes=ranks.is_leader,
+        scales_rewards=args.env_id != LAKE and not args.old_rules and args.reward_scale == type(args).reward_scale,
     )
 
 

@@ -20,6 +20,7 @@ class Steps:
 
     def __init__(self, shape: TrialShape, rows: Tensor, previous_rows: Tensor, time: Tensor) -> None:
         self.time = time  # [N]
+        self.reward_unit = 1.0  # the replay buffer's
         self._shape = shape
         self._rows = rows
         self._previous_rows = previous_rows
@@ -40,7 +41,9 @@ class Steps:
         if device.type == "cpu":
             return self
         arrays = [tensor.numpy() for tensor in (self._rows, self._previous_rows, self.time)]
-        return Steps(self._shape, *upload(arrays, device))
+        steps = Steps(self._shape, *upload(arrays, device))
+        steps.reward_unit = self.reward_unit
+        return steps
 
     @property
     def observation(self) -> Tensor:  # [N, observation_size], without pictures
@@ -55,12 +58,13 @@ class Steps:
         return self._shape.pictures_in(self._rows, torch)
 
     @cached_property
-    def previous_action(self) -> Tensor:  # [N, A] one-hot choices, or continuous values; all zeros at time 0
+    def previous_action(self) -> Tensor:  # [N, A] one-hot choices, then continuous values; all zeros at time 0
         action = self._rows[:, self._shape.action_columns]
         if not self._shape.action_counts:
             return action
+        chosen, numbers = action.tensor_split([len(self._shape.action_counts)], 1)
         choices = torch.arange(max(self._shape.action_counts), device=action.device)
-        return (action[:, :, None] == choices).flatten(1).to(action.dtype)
+        return torch.cat([(chosen[:, :, None] == choices).flatten(1).to(action.dtype), numbers], 1)
 
     @property
     def previous_reward(self) -> Tensor:  # [N]

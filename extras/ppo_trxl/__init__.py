@@ -1,6 +1,6 @@
 """What ppo_trxl_jax.py takes from outside its paper: our additions, and the plumbing that only it needs."""
 
-from extras.ppo_trxl.actions import PreviousActionAndReward, multi_categorical
+from extras.ppo_trxl.actions import PreviousActionAndReward, joint_policy
 from extras.ppo_trxl.baselines import action_rule
 from extras.ppo_trxl.bits_kernel import bits_dot
 from extras.ppo_trxl.dynamics import dynamics_loss

@@ -1,4 +1,4 @@
-"""Actions with several discrete entries, and the previous action and reward as inputs.
+"""Actions with several choices, or with choices and numbers, and the previous action and reward as inputs.
 
 Shapes: B environments, A outputs of the actor.
 """
@@ -38,6 +38,37 @@ def multi_categorical(softmax: Callable[..., Any], counts: tuple[int, ...], logi
     if mask is None:  # an environment's mask forbids the padding already
         mask = np.arange(max(counts)) < np.array(counts)[:, None]
     return MultiCategorical(softmax(logits, mask))
+
+
+class Mixed(NamedTuple):
+    """For a Dict or Tuple with both kinds of part. An action is its choices, as floats, and then its numbers."""
+
+    choices: MultiCategorical
+    numbers: Any
+
+    def sample(self, key: jax.Array) -> jax.Array:
+        choice_key, number_key = jax.random.split(key)
+        return jnp.concatenate([self.choices.sample(choice_key), self.numbers.sample(number_key)], axis=-1)
+
+    def mode(self) -> jax.Array:
+        return jnp.concatenate([self.choices.mode(), self.numbers.mode()], axis=-1)
+
+    def log_prob(self, action: jax.Array) -> jax.Array:
+        count = self.numbers.mean.shape[-1]
+        return self.choices.log_prob(action[..., :-count].astype(int)) + self.numbers.log_prob(action[..., -count:])
+
+    def entropy(self) -> jax.Array:
+        return self.choices.entropy() + self.numbers.entropy()
+
+
+def joint_policy(agent: Any, softmax: Callable[..., Any], gaussian: Any, output: jax.Array, mask: Any) -> Any:
+    """From the actor's `output` [..., A]: the logits of the choices, and then the means of any numbers."""
+    counts, count = agent.env.action_counts, agent.env.num_mixed_numbers
+    if not count:
+        return multi_categorical(softmax, counts, output, mask)
+    logits, mean = jnp.split(output, [output.shape[-1] - count], axis=-1)
+    numbers = gaussian(mean, jnp.broadcast_to(agent.log_std[-count:], mean.shape))
+    return Mixed(multi_categorical(softmax, counts, logits, mask), numbers)
 
 
 def with_previous(observation: Observation, previous: jax.Array, age: jax.Array) -> Observation:

@@ -63,11 +63,13 @@ def empty_cache(agent: Any, params: Any, num_envs: int) -> Any:
 def score_episodes(args: Any, agent: Any, params: Any, step: Callable[..., Any], key: jax.Array) -> dict[str, float]:
     """Play the episodes of the eval flags `args` on one device, by `step(agent, params, (episodes, cache))`."""
     env = agent.env
-    episodes = jax.jit(partial(unstarted, env, count=min(args.episodes, _NUM_ENVS)))(key)
+    num_envs = 1 if env.unwrapped.scores_in_one_copy else min(args.episodes, _NUM_ENVS)
+    episodes = jax.jit(partial(unstarted, env, count=num_envs))(key)
     with closing(env):
         episodes = env.start(episodes, record=args.video is not None)
         chunks = _play(agent, params, step, episodes)
-        return _score(env, chunks, args.episodes, args.max_episode_steps, args.video)
+        score = _score(env, chunks, args.episodes, args.max_episode_steps, args.video)
+    return score | ({"masked": True} if env.has_action_mask and not agent.args.old_rules else {})
 
 
 def _play(agent: Any, params: Any, step: Callable[..., Any], episodes: Episodes) -> Iterator[StepRecord]:
@@ -84,7 +86,7 @@ def _play(agent: Any, params: Any, step: Callable[..., Any], episodes: Episodes)
 
     carry = episodes, empty_cache(agent, params, len(episodes.age))
     while True:
-        carry, records = play_chunk(params, carry)
+        carry, records = agent.env.run(partial(play_chunk, params, carry))
         yield records
 
 
@@ -111,7 +113,7 @@ def _score(
     results = []
     frames: list[Episodes] = []
     with progress_bar(total=count, unit="episode") as bar:
-        for chunk in (jax.device_get(env.wait(each)) for each in chunks):
+        for chunk in map(jax.device_get, chunks):
             require(
                 chunk.finite.all(),
                 "an observation, a reward or the network's output is not finite: check the environment",

@@ -55,14 +55,13 @@ def _check_limits(args: Any, limits: dict[Range, str]) -> None:
 class _EnvArgs(EnvFlags):
     env_kwargs: JsonObject = None
     """keyword arguments of the environment, as JSON: '{"length": 10}'"""
-    prefer_gymnax: bool = True
-    """for an id that both have, such as CartPole-v1, use gymnax (if it is installed) rather than Gymnasium"""
     mask_actions: bool = False
     """forbid the actions of Craftax-Symbolic-v1 that would do nothing; such scores are not comparable with others"""
     time_limit: Count | None = None
-    """truncate episodes after this many steps, on top of the environment's own limit"""
+    """truncate episodes after this many steps, in place of a Gymnasium or gymnax environment's own limit"""
     chain_length: Count = 5
     """step of a MemoryChain episode on which the cue is asked for"""
+    old_rules: tyro.conf.Suppress[bool] = False  # only stored runs set it: see common/upgrade.py
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -161,7 +160,7 @@ def make_env(args: Any) -> JaxEnv:
         args.env_id,
         args.chain_length,
         env_kwargs=args.env_kwargs,
-        prefer_gymnax=args.prefer_gymnax,
+        old_rules=args.old_rules,
         prefer_numba=args.prefer_numba,
         mask_actions=args.mask_actions,
         flatten_pictures=args.flatten_pictures,

@@ -12,7 +12,7 @@ from common import jax_tools
 from common.errors import require
 from common.run import OnIteration, Run, starting_weights
 from extras.ppo_trxl.memory_estimate import require_memory, require_planned_memory
-from extras.ppo_trxl.spaces import spaces_of
+from extras.ppo_trxl.spaces import spaces_of, with_room_for_actions
 
 PARAMS_PREFIX = "params/"  # of the weights in a checkpoint
 
@@ -66,7 +66,7 @@ class JaxRun(Run):
         self.say("A process's first update compiles (a minute or two for Craftax the first time)...")
 
         if self.saved:
-            state = jax_tools.from_tensors(self._shapes, self.saved)
+            state = jax_tools.from_tensors(self._shapes, with_room_for_actions(self.saved, self._shapes.episodes.state))
         else:
             state = self._init(self._agent, np.uint32(args.seed))
         if self._loaded:

@@ -30,7 +30,7 @@ def scan_steps(step: partial, carry: Any, count: int) -> tuple[Any, Any]:
     parts = []
     for _ in range(count // length):
         carry, part = act((step.func, agent, length), arrays, carry)
-        parts.append(agent.env.wait(part))  # which raises any error of a Gymnasium environment
+        parts.append(part)
         advance(length / count / (1 + agent.args.update_epochs))  # on the bar, the rollout counts as one epoch
     return carry, _join(agent, parts) if len(parts) > 1 else parts[0]
 
@@ -55,7 +55,12 @@ def _arguments_of(step: partial) -> tuple[Any, ...]:
     return step.args
 
 
-@data_parallel(outputs=SHARDED, donate=2, when_compiled=lambda static: static[1].env.finish_compiling())
+@data_parallel(
+    outputs=SHARDED,
+    donate=2,
+    when_compiled=lambda static: static[1].env.finish_compiling(),
+    run_by=lambda static, steps: static[1].env.run(steps),  # which steps Gymnasium's on this thread, and raises errors
+)
 def act(static: tuple[Any, Any, int], arrays: list[Any], carry: Any) -> tuple[Any, Any]:
     function, agent, length = static
     carry, results = jax.lax.scan(lambda carry, _: function(agent, *arrays, carry), carry, length=length)

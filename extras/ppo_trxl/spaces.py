@@ -7,10 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from gymnasium import spaces as gym_spaces
 
+from common.checkpoint import Tensors
 from envs.gym.spaces import Spaces, any_array
 from envs.gym.trained_policy import Inputs
 from envs.jax_env import JaxEnv
-from envs.jax_gymnasium import GymnasiumEnv, action_kind
+from envs.jax_gymnasium import GymnasiumEnv, GymnasiumState, action_kind
 from envs.packed import Observation
 
 
@@ -29,6 +30,15 @@ def spaces_of(env: JaxEnv) -> Spaces:
         num_bits=env.num_bits,
         num_tiles=env.num_tiles,
     )
+
+
+def with_room_for_actions(saved: Tensors, state: Any) -> Tensors:
+    """A Gymnasium run may resume under another --time-limit, and so with other room for its episodes' actions."""
+    name = "episodes/state/actions"
+    if not isinstance(state, GymnasiumState) or name not in saved:
+        return saved
+    actions = saved[name][:, : state.actions.shape[1]]
+    return {**saved, name: np.pad(actions, ((0, 0), (0, state.actions.shape[1] - actions.shape[1]), (0, 0)))}
 
 
 def _action_space(env: JaxEnv) -> gym_spaces.Space:

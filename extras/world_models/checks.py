@@ -22,7 +22,11 @@ _VAE_FLAGS = (
 
 
 def fit_to_game(args: Any) -> Any:
-    """A vector observation takes the place of z."""
+    """A vector observation takes the place of z. Beside pictures, it follows their latents."""
+    if args.game.parts:
+        each = args.latent_per_picture or args.latent_size
+        total = sum(each if part.is_picture else part.shape[0] for part in args.game.parts)
+        args = replace(args, latent_size=total, latent_per_picture=each)
     size = args.game.num_values
     if not size:
         require(args.vision != "none", f"{args.env_id} shows frames, which need a V: choose another --vision")
@@ -40,6 +44,11 @@ def check_training(args: Any, agent_type: Any, num_ranks: int) -> None:
     """Refuse a run that cannot work, and say what the game's author may not expect."""
     note_idle_flags([Needs("a GPU", pick_device(args.device).type != "cpu", "encode_on_device")])
     notices = args.game.check(args.collect_policy)
+    if facts := args.game.facts:
+        if max(args.episodes_per_task, args.collect_per_task or 1) > 1:
+            facts.require_copies("--episodes-per-task 1 --collect-per-task 1")
+        if args.step_limit > args.game.step_bound:
+            facts.require_an_end()
     if args.optimizer == "cma":
         import_optional("cma", "--optimizer cma")
     with torch.device("meta"):  # shapes without memory

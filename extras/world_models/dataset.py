@@ -28,7 +28,7 @@ def device_of(module: nn.Module) -> torch.device:
 def to_images(frames: np.ndarray, device: torch.device | str = "cpu") -> Tensor:
     """[B, 64, 64, 3] uint8 -> [B, 3, 64, 64] in [0, 1]. The channels stay last in memory, which is faster."""
     pixels = torch.from_numpy(frames).to(device)
-    if pixels.ndim == 2:  # vector observations
+    if pixels.ndim == 2:  # vector observations, or the bytes of several parts
         return pixels
     return pixels.permute(0, 3, 1, 2).float().div_(255)
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from common.messages import say
 from common.torch_tools import to_floats
 from extras.world_models.dataset import Dataset, Episodes, device_of, to_frames, to_images
+from extras.world_models.parts import first_picture
 from extras.world_models.stages import UPDATES_PER_ITERATION, StagedRun, chunks
 from extras.world_models.vision import shared_locally
 
@@ -78,10 +79,9 @@ def validate_vae(run: StagedRun, vae: Any, dataset: Dataset) -> dict[str, float]
     frames = np.concatenate(samples)
     lost_motion, all_motion = torch.stack(motion).sum(0).tolist()
 
-    shown = frames[:: max(len(frames) // 12, 1)][:12]
-    mu, _ = vae.encode(to_images(shown, device))
-    decoded = to_frames(vae.decode(mu))
-    rows = [np.hstack(list(row)) for row in (shown, decoded)]
+    shown = to_images(frames[:: max(len(frames) // 12, 1)][:12], device)
+    mu, _ = vae.encode(shown)
+    rows = [np.hstack(list(to_frames(row))) for row in (first_picture(vae, shown), vae.decode(mu))]
     run.add_picture("reconstructions", np.vstack(rows))
 
     losses = [vae.losses(to_images(chunk, device)) for chunk in chunks(frames, 64)]
@@ -91,7 +91,7 @@ def validate_vae(run: StagedRun, vae: Any, dataset: Dataset) -> dict[str, float]
 def motion_errors(vae: Any, images: Tensor, next_images: Tensor) -> Tensor:  # [2]
     """Squared error of the reconstructed frame difference, and of predicting none; weighted by `shared_locally`."""
     decoded, next_decoded = (vae.decode(vae.encode(each)[0]) for each in (images, next_images))
-    change = next_images - images
+    change = first_picture(vae, next_images) - first_picture(vae, images)
     weight = shared_locally(change.abs().mean(1, keepdim=True))
     error = next_decoded - decoded - change
     return torch.stack([(weight * error**2).sum(), (weight * change**2).sum()])

@@ -17,8 +17,9 @@ from common.mpi_tools import RankPool
 from envs.gym.naming import env_changes
 from envs.pixels.baselines import play_baseline
 from envs.pixels.catalog import require_same_spaces
-from envs.pixels.game_pool import reset_games
+from envs.pixels.game_pool import close_games, reset_games
 from envs.pixels.interface import Game
+from envs.pixels.spec import GameSpec
 from extras.world_models.agent_parts import restore_agent
 from extras.world_models.checks import fit_to_game
 from extras.world_models.seeds import make_rng
@@ -56,9 +57,21 @@ def evaluating(args: Any, agent: Any, ranks: RankPool) -> Iterator[None]:
     for notice in (*game.check(args.policy), *idle_worker_notes(ranks.size, "ranks", job)):
         say(f"note: {notice}")
     note_idle_flags([Needs("a game with a track", game.has_track, "fast_frames")])
-    with progress_bar(total=args.episodes, unit="episode") as bar:
+    with progress_bar(total=args.episodes, unit="episode") as bar, scoring(game, ranks):
         ranks.on_progress = lambda share: bar.update(int(share * args.episodes) - bar.n)
         yield
+
+
+@contextmanager
+def scoring(game: GameSpec, ranks: RankPool) -> Iterator[None]:
+    """If an episode depends on those before it, a new copy of the game plays them all, as in the user's own loop."""
+    ranks.one_by_one = bool(game.facts and game.facts.scores_in_one_copy)
+    if ranks.one_by_one:
+        close_games()
+    try:
+        yield
+    finally:
+        ranks.one_by_one = False
 
 
 def score_baseline(ranks: RankPool, agent: Any, policy: str, seeds: np.ndarray) -> Tensors:
@@ -87,7 +100,10 @@ def summarise(returns: np.ndarray) -> dict[str, Any]:
 
 def report(args: Any, agent: Any, results: Tensors) -> dict[str, Any]:
     """The JSON object that `eval` prints."""
-    return summarise(results["return"]) | {
+    facts = agent.args.game.facts
+    return {
+        **summarise(results["return"]),
+        **({"masked": True} if facts and facts.masked else {}),
         "length": float(results["length"].mean()),
         "env_id": agent.game.env_id,
         "policy": args.policy,

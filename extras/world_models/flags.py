@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
+import tyro
+
 from common.errors import require
 from common.flags import (
     Count,
@@ -65,6 +67,7 @@ class _GameArgs(EnvFlags):
 
     env_kwargs: JsonObject = None
     """keyword arguments of a Gymnasium environment, as JSON: '{"size": 10}'"""
+    old_rules: tyro.conf.Suppress[bool] = False  # only stored runs set it: see common/upgrade.py
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,6 +76,7 @@ class _VisionArgs(SavedWithV):
     """show the agent what a Gymnasium environment renders, instead of its observation"""
     bright_weight: Inherited[NonNegative] = 0.0
     """weight in V's loss of pixels that are bright in red, as fireballs are; without it split-vae ignores them"""
+    latent_per_picture: tyro.conf.Suppress[int] = 0  # if z has several parts, the --latent-size that was given
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -199,7 +203,7 @@ class Args(_LaunchArgs, _ControllerArgs, _MemoryArgs, _VisionArgs, _GameArgs, Ru
 
     @property
     def game(self: Any) -> GameSpec:
-        return find_game(self.env_id, self.env_kwargs, self.render_frames)
+        return find_game(self.env_id, self.env_kwargs, self.render_frames, self.old_rules)
 
     @property
     def loads_vision(self: Any) -> bool:
@@ -213,6 +217,11 @@ class Args(_LaunchArgs, _ControllerArgs, _MemoryArgs, _VisionArgs, _GameArgs, Ru
     @property
     def collect_step_limit(self: Any) -> int:
         return min(self.collect_steps or self.step_limit, self.step_limit)
+
+    @property
+    def dream_limit(self: Any) -> int:
+        """A dream has no game to end it."""
+        return self.max_steps or self.game.usual_steps
 
     @property
     def regularises_lstm(self) -> bool:

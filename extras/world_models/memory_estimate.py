@@ -9,12 +9,12 @@ FRAME_BYTES = 64 * 64 * 3
 
 
 def frame_bytes(args: Any) -> int:
-    return 4 * args.game.num_values or FRAME_BYTES
+    return 4 * args.game.num_values or sum(part.num_bytes for part in args.game.parts) or FRAME_BYTES
 
 
 def episode_steps(args: Any) -> int:
     """The decisions in a collected episode."""
-    frames = args.collect_step_limit
+    frames = args.collect_step_limit if args.collect_steps else args.dream_limit
     if args.env_id == "doom":
         frames = min(frames, 700)  # few collecting players live longer
     return math.ceil(frames / args.action_repeat)

@@ -13,7 +13,7 @@ from common.logs import mean_and_error
 from common.messages import say
 from common.mpi_tools import RankPool
 from extras.world_models.agent_parts import digest_of
-from extras.world_models.evaluation import score_baseline, summarise
+from extras.world_models.evaluation import score_baseline, scoring, summarise
 from extras.world_models.seeds import episode_seeds
 from extras.world_models.stages import StagedRun, chunks
 from extras.world_models.video import record_video
@@ -35,17 +35,21 @@ def final_test(
         seeds = episode_seeds(args.seed, "test", args.test_episodes)
         task_size = args.episodes_per_task
         kept = min(len(scores.returns), len(seeds)) // task_size * task_size  # whole tasks: the same batches
+        if args.game.facts and args.game.facts.has_history:  # its episodes follow from the first
+            kept = 0
         returns = scores.returns[:kept]
         run.begin_stage("test", len(seeds) - kept)
         ranks.on_progress = lambda _: run.tick(len(returns) - kept)
 
         ranks.broadcast(agent)
         weights = agent.controller.weights.numpy()[None]
-        for chunk in chunks(seeds[kept:], task_size * ranks.size):
-            results = ranks.map(episode_returns, chunk, task_size, weights, max_steps=args.step_limit, reference=True)
-            returns += results["return"].tolist()
-            scores.save(returns)
-        random_returns = score_baseline(ranks, agent, "random", seeds)["return"]
+        options = {"max_steps": args.step_limit, "reference": True}
+        with scoring(args.game, ranks):
+            for chunk in chunks(seeds[kept:], task_size * ranks.size):
+                returns += ranks.map(episode_returns, chunk, task_size, weights, **options)["return"].tolist()
+                scores.save(returns)
+        with scoring(args.game, ranks):
+            random_returns = score_baseline(ranks, agent, "random", seeds)["return"]
         if not args.game.num_values:  # it has frames; a game with vector observations may be unable to render here
             record_video(run.directory / "test.gif", agent, int(seeds[0]), rollout, dream, "trained", reference=True)
         scores.save(returns, summarise(np.array(returns)) | {"random_score": float(random_returns.mean())})

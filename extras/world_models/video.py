@@ -12,7 +12,8 @@ from PIL import Image
 
 from common.files import save_gif
 from common.torch_tools import threads
-from envs.pixels.game_pool import closing_games, reset_games
+from envs.gym.adapter import VIDEO_FRAMES
+from envs.pixels.game_pool import close_games, closing_games, reset_games
 from extras.world_models.dataset import to_frames
 from extras.world_models.evaluation import baseline_rewards
 
@@ -28,18 +29,20 @@ def record_video(
     steps_per_second = args.game.frames_per_second / args.action_repeat
     stride = math.ceil(steps_per_second / 12.5)  # steps between pictures
     pictures = []
+    max_steps = VIDEO_FRAMES * stride
+    close_games()  # a game that has levels begins again
     with closing_games(), threads(1):
         (game,), frames = reset_games(args.game, args.action_repeat, seeds, reference, max_steps=args.step_limit)
         if policy == "trained":
-            dreams = (dream(agent, weights, seeds + offset, args.step_limit) for offset in itertools.count())
+            dreams = (dream(agent, weights, seeds + offset, args.dream_limit) for offset in itertools.count())
             dream_steps = itertools.chain.from_iterable(dreams)  # when one dream ends, the next begins
-            for t, transition in enumerate(rollout(agent, weights, [game], frames, seeds)):
+            for t, transition in enumerate(itertools.islice(rollout(agent, weights, [game], frames, seeds), max_steps)):
                 z = torch.cat([transition.z, next(dream_steps).z])
                 if t % stride == 0:
                     decoded, dreamed = to_frames(agent.vision.decode(z))
                     pictures.append(side_by_side(game.picture(), decoded, dreamed))
         else:
-            for t, _ in enumerate(baseline_rewards(args, policy, game, seed)):
+            for t, _ in enumerate(itertools.islice(baseline_rewards(args, policy, game, seed), max_steps)):
                 if t % stride == 0:
                     pictures.append(game.picture())
     save_gif(path, pictures, steps_per_second / stride)

@@ -14,7 +14,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import ndimage
 
 from common.errors import UserError
-from envs.gym_worlds import GymRules, GymWorlds
+from envs.gym_worlds import GymRules
 from envs.lake.lakes import CRACK, DOWN, HOLE, STAY, SWAPPED, LakeRules, Lakes, successes
 from envs.meta.scoring import baseline, play, summarise
 from envs.meta.task import LAKE, Task
@@ -114,9 +114,11 @@ def test_a_trial_depends_on_its_seed_and_actions_alone(seed, size, attempts, lim
         assert recover or trial_return(trial) == successes(trial).sum()
 
 
-@pytest.mark.parametrize(
-    "make", [lambda: Lakes(LakeRules(hard_mode=True), 3), lambda: GymWorlds("CartPole-v1", GymRules(), 3)]
-)
+def gym_worlds(env_id, count, max_steps=None):
+    return Task(env_id, LakeRules(), max_steps, GymRules()).make_envs(count)
+
+
+@pytest.mark.parametrize("make", [lambda: Lakes(LakeRules(hard_mode=True), 3), lambda: gym_worlds("CartPole-v1", 3)])
 def test_trials_under_way_are_restored_from_seeds_and_actions(make):
     rng, trials, copy = np.random.default_rng(0), Trials(make(), np.arange(3)), Trials(make(), np.zeros(3, int))
     for which in ([0, 1], [0], [0, 1], [0]):
@@ -138,16 +140,17 @@ def test_the_gymnasium_face():
 
 
 def test_gymnasium_spaces_are_flattened_and_a_time_limit_is_no_termination():
-    assert GymWorlds("Blackjack-v1", GymRules(), 1).shape.observation_size == 32 + 11 + 2
-    (trial,) = Trials(GymWorlds("MountainCar-v0", GymRules(), 1), ONLY).play_to_end(lambda t: t.time * 0)
+    assert gym_worlds("Blackjack-v1", 1).shape.observation_size == 32 + 11 + 2
+    (trial,) = Trials(gym_worlds("MountainCar-v0", 1), ONLY).play_to_end(lambda t: t.time * 0)
     assert len(trial) == 201 and not trial[:, -1].any() and trial_return(trial) == -200
 
 
 @pytest.mark.parametrize(("observation", "reward"), [([0, 0, 0], 0), ([0, np.nan], 0), ([0, 0], [1, 2])])
 @pytest.mark.filterwarnings("ignore")
 def test_a_malformed_step_is_named(observation, reward):
-    worlds = GymWorlds("MountainCar-v0", GymRules(), 1, 500)
-    assert worlds.envs[0].spec.max_episode_steps == 500
-    worlds.envs[0].step = lambda _: (observation, reward, False, False, {})
+    worlds = gym_worlds("MountainCar-v0", 1, 500)
+    worlds.reset(ONLY, ONLY)
+    assert worlds.adapters[0].env.spec.max_episode_steps == 500
+    worlds.adapters[0].env.step = lambda _: (observation, reward, False, False, {})
     with pytest.raises(UserError, match=r"^observation (has|is)|^the reward is"):
         worlds.step(ONLY, ONLY)

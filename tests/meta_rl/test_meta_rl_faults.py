@@ -97,7 +97,7 @@ def test_a_fault_at_step_151_leaves_seven_epochs_that_resume_exactly(
             assert caught.traceback[-1].path.name == "faulty_gym_env.py"
         else:
             assert re.search(f"{kind} is .*finite", refusal(capsys, META, *flags))
-    assert latest(tmp_path)["replay/epochs"][1] == len(rows(tmp_path)) == 7
+    assert latest(tmp_path)["replay_buffer/epochs"][1] == len(rows(tmp_path)) == 7
     assert "not exact" not in resume(capsys, tmp_path, 9)
     assert_same_run(gym_run, tmp_path)
 

@@ -84,7 +84,7 @@ def test_files_hold_any_trial_exactly(tmp_path_factory, env_id, seed):
 def test_pictures_keep_their_bytes_in_rows_and_in_files(tmp_path):
     played, env = task("meta_envs:Camera"), meta_envs.Camera()
     write_trials(tmp_path / "t.npz", scoring.play(played, RANDOM, 1, 0), played.shape())
-    seen = [env.reset(seed=int(scoring._seeds(1, 0, 3)[0]) % 2**32)[0], *(env.step(0)[0] for _ in range(4))]
+    seen = [env.reset(seed=int(scoring._seeds(1, 0, 3)[0]) % 2**31)[0], *(env.step(0)[0] for _ in range(4))]
     file = np.load(tmp_path / "t.npz")
     for name, key in (("pictures_0", "colour"), ("pictures_1", "depth")):
         assert_array_equal(file[name], np.array([each[key] for each in seen]), strict=True)
@@ -118,7 +118,7 @@ def test_a_plain_loop_over_attempts_repeats_eval(tmp_path, kind):
     policy, env, rewards = plainrl.load_policy(tmp_path / "run", deterministic=True), kind(), [0.0]
     for attempt in range(3):
         policy.reset(keep_memory=attempt > 0)
-        observation, info = env.reset(seed=int(scoring._seeds(1, 0, 3)[0]) % 2**32)
+        observation, info = env.reset(seed=int(scoring._seeds(1, 0, 3)[0]) % 2**31)
         for _ in range(4):
             action = policy.act(observation, rewards[-1], info.get("action_mask"))
             observation, reward, terminated, _, info = env.step(action)

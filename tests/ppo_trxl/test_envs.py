@@ -111,7 +111,7 @@ def test_reports_weigh_every_episode_alike():
 
 def test_a_gymnax_time_limit_gives_the_last_observation_and_actions_are_clipped():
     gymnax = pytest.importorskip("gymnax")
-    env, (raw, params) = make_env("Pendulum-v1"), gymnax.make("Pendulum-v1")
+    env, (raw, params) = make_env("gymnax:Pendulum-v1"), gymnax.make("Pendulum-v1")
     episodes = reset_ended(env, unstarted(env, KEY, 1))
     episodes = episodes._replace(state=episodes.state.replace(time=jnp.array([params.max_steps_in_episode - 1])))
     outcome = step_envs(env, episodes, jnp.array([[50.0]]))[1]

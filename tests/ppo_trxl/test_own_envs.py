@@ -8,7 +8,6 @@ from types import SimpleNamespace
 
 import jax
 import numpy as np
-import own_envs
 import psutil
 import pytest
 from gymnasium import spaces
@@ -18,11 +17,21 @@ from launching import ROOT, assert_all_end
 from numpy.testing import assert_allclose, assert_array_equal
 
 from common.errors import UserError
-from envs.gym.batch import Formatted
-from envs.gym.formats import ActionFormat, ObservationFormat, as_picture, picture_shape
+from envs.gym.actions import ActionFormat
+from envs.gym.adapter import Adapter, Setup
+from envs.gym.formats import ObservationFormat, as_picture, picture_shape
 from envs.gym.naming import EnvName, env_changes
 from envs.gym.pool import EnvPool
-from envs.gym.probe import examine
+from envs.gym.probe import EnvFacts
+
+
+def examine(env_id, **kwargs):
+    return EnvFacts(Setup(EnvName(env_id, json.dumps(kwargs))))
+
+
+def pool_of(env_id, count, num_workers, limit=None, **kwargs):
+    return closing(EnvPool(Setup(EnvName(env_id, json.dumps(kwargs))), count, num_workers, limit))
+
 
 counts = st.lists(st.integers(1, 4), min_size=1, max_size=3)
 discrete_spaces = st.one_of(
@@ -126,8 +135,8 @@ def test_continuous_actions_span_their_bounds_in_their_own_type():
     ("env_id", "limit"), [("own_envs:Walk", None), ("own_envs:Walk-v0", 30), ("CartPole-v1", 500), ("CartPole", 500)]
 )
 def test_each_spelling_of_an_id(env_id, limit):
-    facts = examine(EnvName(env_id).make())
-    assert (facts.max_episode_steps, facts.repeatable, facts.masked) == (limit, True, False)
+    facts = examine(env_id)
+    assert (facts.declared_limit, facts.repeatable, facts.masked) == (limit, True, False)
 
 
 @pytest.mark.parametrize(
@@ -142,7 +151,7 @@ def test_each_spelling_of_an_id(env_id, limit):
         ("own_envs:OldGym", {}, "old package gym"),
         ("own_envs:OldReset", {}, "seed and options"),
         ("own_envs:with_spaces", {"action": "old"}, "gymnasium.spaces"),
-        ("own_envs:with_spaces", {"action": "dict"}, "action has the space Dict"),
+        ("own_envs:with_spaces", {"action": "sequence"}, "action has the space Sequence"),
         ("own_envs:with_spaces", {"observation": "sequence"}, "observation has the space Sequence"),
         ("own_envs:with_spaces", {"observation": "text"}, "no numbers"),
         ("own_envs:with_spaces", {"observation": "huge"}, "limit is 65,536"),
@@ -153,26 +162,26 @@ def test_each_spelling_of_an_id(env_id, limit):
         ("own_envs:Walk", {"fault": "reward"}, "reward is inf"),
         ("own_envs:Walk", {"fault": "rewards"}, "one number"),
         ("own_envs:Walk", {"fault": "empty_mask"}, "allows no action"),
-        ("own_envs:Walk", {"fault": "long_mask"}, "2 flags"),
+        ("own_envs:Walk", {"fault": "long_mask"}, "2 numbers"),
         ("own_envs:Walk", {"fault": "no_mask"}, "every info"),
     ],
 )
 def test_a_fault_is_named_by_the_trial_run(env_id, kwargs, named):
     with pytest.raises(UserError, match=named) as refusal:
-        examine(EnvName(env_id, json.dumps(kwargs)).make())
+        examine(env_id, **kwargs)
     assert "\n" not in str(refusal.value)
 
 
 def test_the_trial_run_notices_randomness_from_outside_the_seed():
-    assert not examine(EnvName("own_envs:Walk", '{"fault": "unseeded"}').make()).repeatable
-    shared, own = (examine(env) for env in (own_envs.Cards(seeded=True), own_envs.Walk()))
-    assert shared.global_randomness and not shared.repeatable and not own.global_randomness and not own.calls_jax
+    assert not examine("own_envs:Walk", fault="unseeded").repeatable
+    shared, own = examine("own_envs:Cards"), examine("own_envs:Walk")
+    assert shared.setup.global_randomness and shared.repeatable and not own.setup.global_randomness
 
 
 def test_a_replay_never_plays_an_action_that_is_forbidden_this_time():
     """The environment asserts that."""
-    with closing(EnvPool(EnvName("own_envs:Cards"), 2, 0, masked=True)) as pool:
-        _, returns = pool.replay(np.arange(2), [np.zeros((40, 1), int), np.zeros((0, 1), int)])
+    with pool_of("own_envs:Cards", 2, 0) as pool:
+        _, returns = pool.call("replay", pool.all_rows, np.arange(2), np.zeros((2, 40, 1), int), np.array([40, 0]))
     assert_array_equal(returns, [np.nan, 0])
 
 
@@ -183,8 +192,10 @@ def test_only_an_id_that_a_new_process_would_find_goes_to_workers():
 
 def test_a_package_that_rendering_needs_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "pygame", None)
-    with pytest.raises(UserError, match=r"--video .*pip install pygame-ce"):
-        Formatted(EnvName("CartPole-v1").make(render=True), record=True).reset()
+    with pytest.raises(UserError, match=r"rendered .*pip install pygame-ce"):
+        adapter = Adapter(Setup(EnvName("CartPole-v1")), render=True)
+        adapter.reset(0)
+        adapter.render()
 
 
 def test_eval_flags_add_to_the_saved_arguments_of_the_same_environment_only():
@@ -210,11 +221,12 @@ def test_a_users_packages_may_be_named_like_ours(tmp_path):
         (tmp_path / name).write_text(text)
     code = f"""if True:
         import sys; sys.path[:1] = {[str(ROOT), str(ROOT / "tests")]}
+        from envs.gym.adapter import Setup
         from envs.gym.naming import EnvName
         from envs.gym.pool import EnvPool
         for name in ("envs:Mine-v0", "envs.lake:Mine", "envs:Mine-v0"):
             assert EnvName(name).make().unwrapped.size == 42
-        EnvPool(EnvName(name), 1, num_workers=1, masked=False).close()
+        EnvPool(Setup(EnvName(name)), 1, num_workers=1, limit=None).close()
         from common.errors import UserError
         import envs.lake.lakes
     """
@@ -222,24 +234,21 @@ def test_a_users_packages_may_be_named_like_ours(tmp_path):
 
 
 def played(num_workers):
-    rng, ended, history = np.random.default_rng(0), np.ones(5, bool), []
-    with closing(EnvPool(EnvName("own_envs:Recall"), 5, num_workers, masked=True)) as pool:
+    rng, history = np.random.default_rng(0), []
+    with pool_of("own_envs:Recall", 5, num_workers) as pool:
+        due = pool.all_rows
         for time in range(9):
-            if ended.any():
-                fresh = pool.reset(ended, rng.integers(1000, size=5))
-                history.append(jax.tree.map(lambda array: array[ended], fresh))  # noqa: B023
-            at_limit = np.arange(5) == time
-            outcomes, infos = pool.step(rng.integers([1, 0], [3, 2], size=(5, 2)), at_limit)
-            ended = outcomes.terminated | at_limit
-            assert sorted(infos) == np.flatnonzero(ended).tolist()
-            history.append((outcomes, infos))
+            history.append(pool.call("reset", due, rng.integers(1000, size=len(due))))
+            seen, outcomes, infos = pool.call("step", pool.all_rows, rng.integers([1, 0], [3, 2], size=(5, 2)))
+            assert len(infos) == outcomes[:, 1].sum() and all(list(info) == ["score/right"] for info in infos)
+            due = np.flatnonzero(outcomes[:, 1] + (pool.all_rows == time % 5))
+            history.append((seen, outcomes, infos))
     return history
 
 
 def test_workers_change_nothing_and_earlier_observations_stay_as_they_were():
     alone = played(0)
-    assert alone[0].pictures[0].any(axis=(1, 2, 3)).all()
-    assert {name for step in alone if len(step) == 2 for info in step[1].values() for name in info} == {"score/right"}
+    assert alone[0].pictures[0].any(axis=(1, 2, 3)).all() and alone[5][2]
     jax.tree.map(assert_array_equal, played(2), alone)
 
 
@@ -249,12 +258,10 @@ def test_workers_change_nothing_and_earlier_observations_stay_as_they_were():
 )
 def test_a_fault_in_a_worker_is_named_and_leaves_no_process(fault, kind, named):
     before = set(psutil.Process().children(recursive=True))
-    with closing(
-        EnvPool(EnvName("own_envs:with_a_simulator", json.dumps({"fault": fault})), 2, 2, masked=False)
-    ) as pool:
+    with pool_of("own_envs:with_a_simulator", 2, 2, fault=fault) as pool:
         workers = set(psutil.Process().children(recursive=True)) - before
-        pool.reset(np.ones(2, bool), np.arange(2))
+        pool.call("reset", pool.all_rows, np.arange(2))
         with pytest.raises(kind, match=named):
-            pool.step(np.zeros((2, 1)), np.zeros(2, bool))
+            pool.call("step", pool.all_rows, np.zeros((2, 1)))
     assert len(workers) == 4
     assert_all_end(workers)

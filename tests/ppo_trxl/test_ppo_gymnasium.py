@@ -19,6 +19,7 @@ from numpy.testing import assert_allclose
 from PIL import Image
 
 import ppo_trxl_jax as ppo
+from common.jax_tools import AXIS
 from envs import jax_gymnasium
 from extras.ppo_trxl import GRU
 from extras.ppo_trxl.normalization import no_moments
@@ -105,9 +106,9 @@ def test_the_gaussian_starts_with_the_standard_deviation_asked_for():
 
 
 def test_an_episode_that_never_ends_is_named(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(jax_gymnasium, "_STEPS_WITHOUT_AN_END", 40)
+    monkeypatch.setattr("envs.gym.adapter.MAX_EPISODE_STEPS", 400)
     assert "--time-limit" in refusal(capsys, PPO, *WALK, "--env-kwargs", '{"fault": "endless"}', "--run-dir", tmp_path)
-    assert latest(tmp_path)["episodes/age"].tolist() == [32] * 8
+    assert not (tmp_path / "checkpoints").exists()
 
 
 @pytest.mark.parametrize(
@@ -131,10 +132,11 @@ def test_a_flag_of_attention_is_idle_beside_a_gru(capsys, monkeypatch):
     assert "--window-mem has no effect without --seq-model transformer" in capsys.readouterr().err
 
 
-def test_an_id_of_both_libraries_stays_gymnaxs_outside_the_gym_preset():
+def test_a_bare_id_is_gymnaxs_only_if_gymnasium_lacks_it():
     pytest.importorskip("gymnax")
-    kinds = [type(ppo.make_env(ppo.Args(preset=preset, env_id="CartPole-v1"))) for preset in ("smoke", "gym")]
-    assert kinds == [ppo.JaxEnv, jax_gymnasium.GymnasiumEnv]
+    ids = "gymnax:CartPole-v1", "Catch-bsuite", "CartPole-v1"
+    kinds = [type(ppo.make_env(ppo.Args(preset="smoke", env_id=env_id))) for env_id in ids]
+    assert kinds == [ppo.JaxEnv, ppo.JaxEnv, jax_gymnasium.GymnasiumEnv]
 
 
 def test_a_jax_environment_learns_from_bytes(tmp_path, optimized):
@@ -154,7 +156,7 @@ def moments_of(parts):
             moments = moments.add(part)
         return moments
 
-    return jax.tree.map(lambda x: x[0], jax.vmap(on_each_device, axis_name=ppo.AXIS)(parts))
+    return jax.tree.map(lambda x: x[0], jax.vmap(on_each_device, axis_name=AXIS)(parts))
 
 
 @given(st.integers(0, 99), st.sampled_from([1e-8, 1.0, 1e8]))

@@ -167,7 +167,7 @@ def test_a_plain_loop_repeats_meta_rls_eval_in_a_gymnasium_environment(walker):
     score = meta.evaluate(meta.EvalArgs(checkpoint=walker, sample=False, episodes=6))["score"]
     policy, env = plainrl.load_policy(walker, deterministic=True), gymnasium.make("Walk-v0")
     actions, returns = zip(
-        *(play(policy, env, int(seed) % 2**32) for seed in scoring._seeds(6, 0, scoring._TEST)), strict=True
+        *(play(policy, env, int(seed) % 2**31) for seed in scoring._seeds(6, 0, scoring._TEST)), strict=True
     )
     assert set(np.concatenate(actions)) == {3, 4} and np.mean(returns) == pytest.approx(score, rel=1e-5)
 

@@ -19,7 +19,7 @@ from common.errors import UserError
 
 ALONE = {PPO: [], META: [], WORLD: ["--num-workers", 1]}
 SHORT = {
-    PPO: "--no-prefer-gymnax --num-workers 0",
+    PPO: "--num-workers 0",
     META: "--num-threads 1",
     WORLD: "--num-threads 1 --test-episodes 0 --generations 1 --max-steps 8",
 }

@@ -44,7 +44,9 @@ def train(run_dir, **flags):
 @pytest.fixture
 def catch(tmp_path, monkeypatch):
     """The game of the docs, in the working folder."""
-    (source,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "world_models_games.md").read_text(), re.DOTALL)
+    (source,) = re.findall(
+        r"```python\n(# mygame.*?)```", (ROOT / "docs" / "own_environment.md").read_text(), re.DOTALL
+    )
     (tmp_path / "mygame.py").write_text(source)
     monkeypatch.chdir(tmp_path)
     return "mygame:Catch-v0"
@@ -112,7 +114,8 @@ def test_a_programs_own_loop_earns_what_eval_reports(tmp_path, flags):
     assert Image.open(film).size == (320 + 2 * 240, 240)
 
     policy = plainrl.load_policy(tmp_path)
-    env = EnvName(flags["env_id"], json.dumps(flags.get("env_kwargs", {}))).make(True, max_episode_steps=48)
+    env = EnvName(flags["env_id"], json.dumps(flags.get("env_kwargs", {}))).make(True)
+    env = gymnasium.wrappers.TimeLimit(env, 48)
     total = 0
     for seed in wm.episode_seeds(0, "test", 6).tolist():
         policy.reset(seed=seed)
@@ -193,12 +196,12 @@ def test_a_search_with_nothing_to_follow_says_so(tmp_path, capsys, pay):
     assert ("nothing to follow" in capsys.readouterr().err) == (not pay)
 
 
-def test_each_episode_has_a_new_environment_that_renders_only_for_a_picture():
+def test_a_limit_replaces_a_factorys_and_the_game_renders_only_for_a_picture():
     spec = GymSpec(EnvName(f"{__name__}:limited"), render_frames=False)
     with spec.make(action_repeat=9) as game:
-        for max_steps, steps in [(None, 2), (5, 5)]:
+        for episode, max_steps, steps in [(1, None, 2), (2, 5, 5)]:
             game.reset(0, max_steps=max_steps)
-            assert game.step([1, 0])[1:] == (steps, False, True)
+            assert game.step([1, 0])[1:] == (episode * steps, False, True)
         assert (game.picture() == 7).all()
         game.reset(0)
         with pytest.raises(UserError, match="scripted_action gives 2"):
@@ -211,7 +214,7 @@ def test_a_grey_or_translucent_rendering_is_an_observation(shape):
     with spec.make(action_repeat=1) as game:
         frame = game.reset(0)
     _, pictures = spec.spaces.observations.encode(Worn(shape=shape).render())
-    assert (frame == 7).all() and (spec.frames_of(SimpleNamespace(pictures=[pictures])) == frame).all()
+    assert (frame == 7).all() and (spec.frames_of(SimpleNamespace(values=[()], pictures=[pictures])) == frame).all()
 
 
 def test_m_is_judged_on_the_dimensions_that_change():

@@ -1,0 +1,32 @@
+"""A step that never returns."""
+
+import signal
+import time
+
+import psutil
+import pytest
+from launching import META, PPO, ROOT, WORLD, assert_all_end, rows, running
+from test_cases import flags
+
+from common.checkpoint import read_progress
+
+
+@pytest.mark.parametrize(
+    ("script", "more"),
+    [(PPO, "--total-timesteps 1e5"), (META, "--epochs 999"), (WORLD, "--generations 999 --num-workers 2")],
+    ids=["ppo", "meta_rl", "world_models"],
+)
+def test_a_second_ctrl_c_saves_and_leaves_no_process(script, more, tmp_path):
+    note, folder = tmp_path / "hangs", tmp_path / "run"
+    words = flags(script, "StallsWithASimulator", f"{more} --checkpoint-every 999", after=600, note=str(note))
+    with running(script, *words, "--run-dir", folder, prefix=("env", f"PYTHONPATH={ROOT / 'tests'}")) as process:
+        while not note.exists():
+            assert process.poll() is None
+            time.sleep(0.05)
+        started = psutil.Process(process.pid).children(recursive=True)
+        for _ in range(2):
+            time.sleep(0.5)
+            process.send_signal(signal.SIGINT)
+        assert process.wait(60) == 128 + signal.SIGINT
+    assert_all_end(started)
+    assert read_progress(folder / "checkpoints" / "latest.safetensors")["iteration"] == len(rows(folder)) > 0
