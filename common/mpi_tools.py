@@ -18,12 +18,13 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any, NoReturn, Protocol
 
 import numpy as np
+import psutil
 from safetensors.numpy import load, save
 
 from common import machine
@@ -37,6 +38,7 @@ from common.stopping import STOP_SIGNALS
 Header = Mapping[str, Any]  # of a message: JSON values
 
 _RESUME_ADVICE = "What was checkpointed is kept: a training run continues with --resume"
+_SECONDS_TO_ANSWER = 5  # for the other ranks, after a signal
 _FAREWELL = {"farewell": True}
 _broken = threading.Event()  # a rank or the launcher is gone, so waiting for an answer is in vain
 
@@ -132,11 +134,17 @@ class RankPool:
                 results[int(number)][key] = tensor
         return list(results)
 
-    def _dismiss(self) -> None:
+    def _dismiss(self, patience: float = math.inf) -> None:
+        deadline = time.monotonic() + patience
+
+        def idle() -> None:
+            if time.monotonic() > deadline:
+                raise TimeoutError
+
         farewells = [self._communicator.Isend(_pack(_FAREWELL, {}), rank) for rank in range(1, self.size)]
         try:
             for rank, farewell in enumerate(farewells, 1):
-                while _receive(self._communicator, rank)[0] != _FAREWELL:  # results that nobody waits for any more
+                while _receive(self._communicator, rank, idle)[0] != _FAREWELL:  # results that nobody waits for
                     pass
                 farewell.Wait()
         except OSError:
@@ -256,7 +264,10 @@ def join_job(replica: Replica) -> Iterator[RankPool]:
     except BaseException as error:
         if not _speaks_for_itself(error):
             _abort(communicator)
-        ranks._dismiss()
+        if isinstance(error, SystemExit):  # a signal has stopped the run, which is saved. A rank may hang in a step
+            ranks._dismiss(patience=_SECONDS_TO_ANSWER)
+        else:
+            ranks._dismiss()
         raise
     ranks._dismiss()
 
@@ -375,8 +386,15 @@ def _forward_signals(job: subprocess.Popen[bytes], cleanup: ExitStack) -> list[i
     """Returns the list to which each signal is added as it arrives."""
     caught: list[int] = []
 
+    def kill(process: psutil.Process) -> None:
+        with suppress(psutil.Error):
+            process.kill()
+
     def forward(number: int, _: object) -> None:
         caught.append(number)
+        with suppress(psutil.Error):
+            for process in psutil.Process(job.pid).children(recursive=True):  # a rank's simulator may outlive it
+                cleanup.callback(kill, process)
         job.send_signal(signal.SIGTERM if number == signal.SIGHUP else number)  # the launcher would die of SIGHUP
 
     if threading.current_thread() is threading.main_thread():

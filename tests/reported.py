@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import os
 import random
 import signal
 import subprocess
@@ -222,11 +223,15 @@ class Stalls(Cue):
 
 
 class StallsWithASimulator(Stalls):
+    """Of several MPI ranks, the first never stalls."""
+
     def __init__(self, after, note):
         super().__init__(after)
         self.note = note
 
     def step(self, action):
+        if os.environ.get("PMI_RANK") == "0":
+            return Cue.step(self, action)
         if Stalls.steps == self.after:
             subprocess.Popen(["sleep", "600"])
             open(self.note, "w").close()

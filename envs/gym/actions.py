@@ -21,13 +21,14 @@ class _Choices:
     def __init__(self, space: Any) -> None:
         self.space = space
         self.size = math.prod(space.shape)
-        self._start = getattr(space, "start", 0)
+        self._is_discrete = isinstance(space, spaces.Discrete)
+        self._start = int(space.start) if self._is_discrete else getattr(space, "start", 0)
         counts = 2 if isinstance(space, spaces.MultiBinary) else space.nvec if hasattr(space, "nvec") else space.n
         self.counts: list[int] = np.broadcast_to(counts, space.shape).ravel().tolist()
 
     def decode(self, entries: np.ndarray) -> Any:
-        if isinstance(self.space, spaces.Discrete):
-            return int(self._start) + int(entries.item())
+        if self._is_discrete:
+            return self._start + int(entries.item())
         return (entries.reshape(self.space.shape) + self._start).astype(self.space.dtype)
 
     def encode(self, action: np.ndarray) -> np.ndarray:

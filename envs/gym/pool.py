@@ -48,8 +48,8 @@ class _Batch:
         return stacked(seen)
 
     def step(self, rows: np.ndarray, actions: np.ndarray) -> tuple[Seen, np.ndarray, list[dict[str, float]]]:
-        """Gives the reward, terminated and truncated [B, 3], and the numbers in the last info of episodes that end."""
-        steps = [self._adapters[row].step(action) for row, action in zip(rows, actions, strict=True)]
+        """Of all rows. Gives the reward, terminated and truncated [B, 3], and the numbers in each last info."""
+        steps = [adapter.step(action) for adapter, action in zip(self._adapters, actions, strict=True)]
         outcomes = np.array([step[1:] for step in steps], np.float32)
         ended = outcomes[:, 1:].any(1)
         self._record(is_last=ended[0])

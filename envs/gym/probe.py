@@ -1,5 +1,6 @@
 """A short random play of a Gymnasium environment, which finds its faults and its habits before any heavy work."""
 
+import cProfile
 import gc
 import random
 import sys
@@ -125,4 +126,6 @@ def _packages_called() -> Iterator[set[str]]:
         yield packages
     finally:
         gc.callbacks[:] = hooks
-        sys.setprofile(profile)
+        sys.setprofile(profile if callable(profile) else None)
+        if isinstance(profile, cProfile.Profile):
+            profile.enable()

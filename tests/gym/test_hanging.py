@@ -13,7 +13,11 @@ from common.checkpoint import read_progress
 
 @pytest.mark.parametrize(
     ("script", "more"),
-    [(PPO, "--total-timesteps 1e5"), (META, "--epochs 999"), (WORLD, "--generations 999 --num-workers 2")],
+    [
+        (PPO, "--total-timesteps 1e5 --num-devices 1 --num-workers 1"),
+        (META, "--epochs 999"),
+        (WORLD, "--generations 999 --num-workers 2"),
+    ],
     ids=["ppo", "meta_rl", "world_models"],
 )
 def test_a_second_ctrl_c_saves_and_leaves_no_process(script, more, tmp_path):
