@@ -15,7 +15,7 @@ from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
 import tyro
 
@@ -280,13 +280,14 @@ def command_with_lower_learning_rates(args: RunArgs, run_dir: Path) -> str:
     folders = (Path(f"{run_dir.absolute()}-{number}") for number in itertools.count(2))
     settings["run_dir"] = str(next(folder for folder in folders if not folder.exists()))
     words = [sys.executable, getattr(sys.modules[type(args).__module__], "__file__", sys.argv[0])]
+    hidden = [field.name for field in dataclasses.fields(args) if tyro.conf.Suppress in get_args(field.type)]
     for name, value in settings.items():
-        if flag_words(name, value) != flag_words(name, usual[name]):
-            words += flag_words(name, value)
+        if name not in hidden and _words(name, value) != _words(name, usual[name]):
+            words += _words(name, value)
     return shlex.join(words)
 
 
-def flag_words(name: str, value: Any) -> list[str]:
+def _words(name: str, value: Any) -> list[str]:
     if isinstance(value, bool):
         return [flag(name if value else f"no_{name}")]
     return [flag(name), *map(str, value if isinstance(value, list | tuple) else [value])]
