@@ -192,7 +192,7 @@ def env_changes(saved: Mapping[str, Any], flags: Any) -> dict[str, Any]:
         changes["old_rules"] = False
     if getattr(flags, "chain_length", None) and (flags.env_id or saved["env_id"]) == "MemoryChain":
         kwargs.pop("length", None)
-    for name in ("env_id", "time_limit", "chain_length"):
+    for name in ("env_id", "time_limit", "max_steps", "chain_length"):
         if getattr(flags, name, None) is not None:
             changes[name] = getattr(flags, name)
     return changes | {"env_kwargs": kwargs}

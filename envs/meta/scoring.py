@@ -218,6 +218,8 @@ def evaluate_policy(args: EvalSettings, task: Task, trained: Policy) -> dict[str
         require(task.facts.renders, f"{task.env_id} renders no RGB frames: drop --video")
     task.require_room(args.episodes, "episodes", pictures=args.record is not None)
 
+    if args.policy == "random" and task.shape().open_ended:
+        task.facts.require_an_end()  # sooner than a whole batch would find it
     policy = trained if args.policy == "trained" else baseline(args.policy)
     played = list(_play(task, policy, args.episodes, args.seed, _TEST, pictures=args.record is not None))
     result = {"policy": args.policy, **_summary(task, played)}

@@ -98,7 +98,7 @@ class Task:
     def _moved_to(self, env_id: str) -> "Task":
         """Another environment has its own limits and arguments. A number of attempts that the user chose is kept."""
         rules = self.gym_rules
-        usual: dict[str, Any] = dict(env_kwargs=None, max_episode_steps=None, max_trial_steps=None)
+        usual: dict[str, Any] = dict(env_kwargs=None, max_episode_steps=None, max_trial_steps=None, old_rules=False)
         usual |= {"k_episodes": 1 if self.env_id in _TRIALS else rules.k_episodes} | _TRIALS.get(env_id, {})
         max_trial_steps = usual.pop("max_trial_steps")
         marks_attempts = rules.marks_attempts or usual["k_episodes"] > 1

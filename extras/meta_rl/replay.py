@@ -21,7 +21,7 @@ from envs.trial_rows import REWARD, TrialShape
 from extras.meta_rl.steps import Steps
 
 _OUR_NAMES = 9 * "[0-9]" + ".npz"
-_USUAL_REWARDS = 0.1, 300  # the critics learn well if the largest lies between these
+_USUAL_REWARDS = 0.1, 20  # the critics learn well if the largest lies between these
 
 
 def _checksum(trials: Iterable[np.ndarray]) -> int:

@@ -35,7 +35,9 @@ def agent_to_evaluate(args: Any, agent_type: Any, args_type: Any) -> Any:
     env_id = args.env_id or args_type.env_id
     path = args.checkpoint or _PRETRAINED.get(env_id)
     if path is None:
-        untrained = fit_to_game(args_type(preset="cpu", env_id=env_id, env_kwargs=args.env_kwargs))
+        untrained = fit_to_game(
+            args_type(preset="cpu", env_id=env_id, env_kwargs=args.env_kwargs, max_steps=args.max_steps)
+        )
         require(args.policy != "trained", f"no policy is bundled for {env_id}: give --checkpoint")
         return agent_type(untrained, untrained.game)
 

@@ -242,6 +242,8 @@ def search_options(args: Args) -> dict[str, Any]:
 class EvalArgs(EvalFlags):
     env_kwargs: JsonObject = None
     """keyword arguments of a Gymnasium environment, as JSON, on top of the checkpoint's"""
+    max_steps: Count | None = None
+    """frames after which an episode is truncated; by default as in training"""
     policy: Literal["trained", "random", "scripted", "centre-line", "blind-sweep"] = "trained"
     """policy to score. scripted is a Gymnasium environment's scripted_action();
     for the car it is centre-line, which knows the track, and in Doom blind-sweep, which strafes to and fro"""

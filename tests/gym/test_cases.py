@@ -75,7 +75,8 @@ def test_a_long_episode_is_scored_whole_and_an_endless_one_is_refused(script, ev
     assert evaluate(script, "--env-id reported:Day --policy random", episodes=2)["score"] == 100
     monkeypatch.setattr("envs.gym.adapter.MAX_EPISODE_STEPS", 1500)
     message = refusal(capsys, script, *flags(script, "Endless"), "--run-dir", tmp_path)
-    assert ("--max-steps" if script == WORLD else "--max-episode-steps") in message
+    flag = "--max-steps" if script == WORLD else "--max-episode-steps"
+    assert flag in message and evaluate(script, f"--env-id reported:Endless --policy random {flag} 7")["score"] == 7
 
 
 def test_ppo_takes_a_higher_limit_and_resumes_under_another(train, capsys):
@@ -104,7 +105,7 @@ def test_a_task_from_the_global_generator_holds_for_the_trial(learned):
     assert learned(META, "Bandit", more) > 5.2
 
 
-@pytest.mark.parametrize("scale", [1e6, 1e-5])
+@pytest.mark.parametrize("scale", [1e6, 200, 1e-5])
 def test_meta_rl_learns_at_any_scale(learned, scale):
     assert learned(META, "Money", "--epochs 3", scale=scale) == pytest.approx(8 * scale)
 
