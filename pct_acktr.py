@@ -245,8 +245,7 @@ class Network(nn.Module):
     Trees differ in size, and padding would distort K-FAC's statistics. So the embedders and blocks work on R rows, one
     for each real node: the boxes of all trees, then all leaves, then the items. The heads work on B rows, one for each
     tree. Only attention and the softmax pad.
-    A new layer should be an `nn.Linear` on either kind of rows, since K-FAC trains nothing else. Do not change its
-    output in place (`inplace=True`): K-FAC keeps that tensor, and would measure G after the activation.
+    A new layer should be an `nn.Linear` on either kind of rows, since K-FAC trains nothing else.
     """
 
     def __init__(self, args: NetworkArgs, node_sizes: Sequence[int]) -> None:
@@ -408,9 +407,10 @@ class KFAC(Resumable):
         """Record the calls of the linear layers within the block, but for those under `no_grad`."""
         trace: list[LayerCall] = []
 
-        def record(name: str, _: nn.Module, arguments: tuple[Tensor], outputs: Tensor) -> None:
+        def record(name: str, _: nn.Module, arguments: tuple[Tensor], outputs: Tensor) -> Tensor:
             if outputs.requires_grad:
                 trace.append(LayerCall(layer_name=name, inputs=arguments[0], outputs=outputs))
+            return outputs.clone()  # the network goes on with a copy, which an in-place activation may overwrite
 
         hooks = [layer.register_forward_hook(partial(record, name)) for name, layer in self.layers.items()]
         try:
@@ -421,17 +421,16 @@ class KFAC(Resumable):
 
     def measure(self, trace: list[LayerCall], sampled_loss: Tensor, batch_size: int, first: bool) -> None:
         """Update the moving averages of A and G from the traced calls. The `first` measurement starts them."""
-        activations: dict[str, list[Tensor]] = {name: [] for name in self.layers}
-        gradients: dict[str, list[Tensor]] = {name: [] for name in self.layers}
-        layer_outputs = [outputs for _, _, outputs in trace]
-        output_gradients = torch.autograd.grad(sampled_loss, layer_outputs, retain_graph=True)
+        activations: dict[str, list[Tensor]] = {call.layer_name: [] for call in trace}
+        gradients: dict[str, list[Tensor]] = {call.layer_name: [] for call in trace}
+        output_gradients = torch.autograd.grad(sampled_loss, [call.outputs for call in trace], retain_graph=True)
         for (name, inputs, _), gradient in zip(trace, output_gradients, strict=True):
             activations[name].append(inputs.detach())
             gradients[name].append(gradient)
 
         # --statistics-decay is per update, and a measurement stands for --statistics-every updates.
         decay = 0.0 if first else self.args.statistics_decay**self.args.statistics_every
-        for name in self.layers:
+        for name in activations:
             # A is a mean over rows, which in most layers are nodes.
             num_rows = sum(len(a) for a in activations[name])
             new_a = sum_of_outer_products(activations[name]) / max(1, num_rows)
@@ -445,17 +444,17 @@ class KFAC(Resumable):
 
     def natural_gradients(self) -> Iterator[tuple[str, Any, Tensor]]:
         """Yield each parameter's name, the parameter, and (G (x) A + damping I)^-1 times its gradient."""
-        damping = self.args.damping
         for name, layer in self.layers.items():
-            a = self.a[name]
-            g = self.g[name]
+            if layer.weight.grad is None:  # it was not called
+                continue
+            a, g = self.a[name], self.g[name]
             # In the eigenvectors of A and G the Fisher matrix is diagonal: rotate there, divide, and rotate back.
             rotated = g.eigenvectors.T @ layer.weight.grad @ a.eigenvectors  # [out_features, in_features]
-            rotated /= torch.outer(g.eigenvalues, a.eigenvalues) + damping
+            rotated /= torch.outer(g.eigenvalues, a.eigenvalues) + self.args.damping
             yield f"{name}.weight", layer.weight, g.eigenvectors @ rotated @ a.eigenvectors.T
             if layer.bias is not None:
                 rotated = g.eigenvectors.T @ layer.bias.grad
-                rotated /= g.eigenvalues + damping
+                rotated /= g.eigenvalues + self.args.damping
                 yield f"{name}.bias", layer.bias, g.eigenvectors @ rotated
 
     @torch.no_grad()
@@ -678,6 +677,7 @@ class Packer(extras.OnlinePacker):
     """Ours: one decision at a time by this file's network, for a robot. docs/packing.md shows its use."""
 
     def load_policy(self, **eval_flags: Any) -> tuple[Args, Chooser]:
+        check_code(eval_flags["checkpoint"], Args, eval_flags["other_script"])
         return load_greedy_policy(EvalArgs(**eval_flags))
 
 

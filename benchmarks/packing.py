@@ -1,6 +1,7 @@
 """The --any-order figures in benchmarks/README.md. Use an idle machine; `against-py3dbp` needs that package.
 
 python benchmarks/packing.py public --items BR1.txt
+python benchmarks/packing.py public --items BR1.txt --min-support 1
 python benchmarks/packing.py public --items bed_bpp_5_orders.json --on-full new-bin --min-support 0.75
 python benchmarks/packing.py sequences
 python benchmarks/packing.py cut-bins
@@ -30,7 +31,9 @@ def _pack(sizes: np.ndarray, bin_size: tuple[float, float, float], **flags: Any)
     with tempfile.TemporaryDirectory() as folder:
         items = Path(folder, "boxes.csv")
         np.savetxt(items, sizes, "%d", ",", header="length,width,height", comments="")
-        return pct.evaluate(pct.EvalArgs(items=items, bin=bin_size, any_order=True, **flags))
+        return pct.evaluate(
+            pct.EvalArgs(items=items, bin=bin_size, any_order=True, min_support=0, keep_sums=True, **flags)
+        )
 
 
 def public(
@@ -39,15 +42,17 @@ def public(
     count: int = 20,
     seconds: float = 10,
     on_full: Literal["skip", "new-bin"] = "skip",
-    min_support: float | None = None,
+    min_support: float = 0,
 ) -> dict[str, Any]:
     """The orders or problems of a BED-BPP or OR-Library file."""
     flags: dict[str, Any] = dict(items=items, any_order=True, time_limit=seconds, on_full=on_full)
     orders = read_orders(items)[first : first + count]
+    began = time.process_time()
     results = [pct.evaluate(pct.EvalArgs(order=order.name, min_support=min_support, **flags)) for order in orders]
     bins = [each for result in results for each in result["per_bin"]]
     return {
         "utilisation": np.mean([result["score"] for result in results]),
+        "cpu_seconds_an_order": (time.process_time() - began) / len(orders),
         "bins": len(bins),
         "heights": [each["height"] for each in bins],
         "least_support": min(each["least_support"] for each in bins),

@@ -70,7 +70,7 @@ def decision(bins: int = 30) -> dict[str, Any]:
     from pct_acktr import Packer
 
     torch.set_num_threads(1)
-    packer, rng, clock = Packer((1200, 800, 2000)), np.random.default_rng(0), []
+    packer, rng, clock = Packer((1200, 800, 2000), min_support=0), np.random.default_rng(0), []
     for _ in range(bins):
         packer.reset()
         placed = True
@@ -82,14 +82,15 @@ def decision(bins: int = 30) -> dict[str, Any]:
 
 
 def large_file() -> dict[str, Any]:
-    """The whole default command, from a CSV file to a checked plan. One box shows the cost of starting."""
+    """The whole command, from a CSV file to a checked plan. One box shows the cost of starting."""
     results = {}
     with tempfile.TemporaryDirectory() as folder:
         boxes, plan = Path(folder, "boxes.csv"), Path(folder, "plan.csv")
         for count in (1, 1, 1000, 10_000):  # the first may compile
             sizes = np.random.default_rng(0).integers((250, 120, 100), (600, 400, 360), (count, 3))
             np.savetxt(boxes, sizes, "%d", ",", header="length,width,height", comments="")
-            results[f"{count} boxes"] = _run("eval", "--items", boxes, "--bin", 1200, 800, 2000, "--plan", plan)
+            flags = "--bin", 1200, 800, 2000, "--min-support", 0, "--plan", plan
+            results[f"{count} boxes"] = _run("eval", "--items", boxes, *flags)
     return results
 
 

@@ -8,6 +8,7 @@ import tyro
 
 from common.errors import require
 from common.flags import Count, EvalFlags, Needs, Range, Seed
+from envs.packing.simulator import PackingRules
 from extras.pct.flags import Stability
 from extras.pct.planner.flags import PlannerArgs
 from extras.pct.tasks import Domain
@@ -78,8 +79,10 @@ class EvalArgs(PlannerArgs, _ScoringArgs):
         return self.for_packer or self.items is not None
 
 
-def least_support(min_support: float | None, stability: str, has_user_boxes: bool) -> float:
-    """--min-support with its default. By the paper's rule alone, a carton may rest on a quarter of its base."""
-    if min_support is not None:
-        return min_support
-    return 0.75 if has_user_boxes and stability != "none" else 0.0
+def with_least_support(rules: PackingRules, min_support: float | None, has_user_boxes: bool) -> PackingRules:
+    """--min-support, under any stability rule. By the paper's alone, a carton may rest on a quarter of its base."""
+    if min_support is None:
+        min_support = 0.75 if has_user_boxes and rules.stability != "none" else 0.0
+    if has_user_boxes and rules.stability == "support":  # so that the search and the checker need read only one share
+        min_support = max(min_support, rules.min_support)
+    return rules._replace(least_support=min_support)

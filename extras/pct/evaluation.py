@@ -17,7 +17,7 @@ from envs.packing.episodes import Chooser, Packed, play, utilisations
 from envs.packing.heuristics import HEURISTICS, heuristic
 from envs.packing.simulator import PackingRules
 from envs.packing.streams import setting_turns
-from extras.pct.eval_flags import EvalArgs
+from extras.pct.eval_flags import EvalArgs, with_least_support
 from extras.pct.planner.job import plan_file
 from extras.pct.planner.page import bin_on_page, save_page
 from extras.pct.planner.plan_files import write_plans
@@ -36,8 +36,7 @@ def evaluate_policy(args: EvalArgs, task: Task, rules: PackingRules, trained: Ch
         import_optional("plotly", "an .html --picture")
     if args.plan:
         check_output_path(args.plan, "--plan", ".csv", ".json", args=args)
-    # `least_support` holds under every stability rule, and `min_support` only under --stability support.
-    rules = rules._replace(least_support=args.min_support or 0.0)
+    rules = with_least_support(rules, args.min_support, args.has_user_boxes)
     policy = args.policy or ("best" if args.items else "trained")
     names = ("trained", *HEURISTICS) if args.compare or policy == "best" else (policy,)
     choosers = {name: trained if name == "trained" else heuristic(name) for name in names}
@@ -90,20 +89,20 @@ def _play_sequences(
 def _pack_file(
     args: EvalArgs, task: Task, rules: PackingRules, choosers: Mapping[str, Chooser], policy: str
 ) -> _Outcome:
-    plans = plan_file(
-        args, setting_turns(task.setting), rules, choosers, policy, args.compare, args.seed, args.lookahead
-    )
+    plans = plan_file(args, setting_turns(task.setting), rules, choosers, policy)
     chosen = plans[policy]
     if args.plan:
-        with_weights = any(flag is not None for flag in (args.max_weight, args.bins, args.start_from))
-        write_plans(args.plan, chosen, with_weights)
+        write_plans(args.plan, chosen)
     scores = {name: np.array([plan.utilisation().mean() for plan in each]) for name, each in plans.items()}
     winners = {"winners": dict(Counter(plan.policy for plan in chosen))} if policy == "best" or args.any_order else {}
-    bins = [(plan, *each) for plan in chosen for each in zip(plan.bins(), plan.types(), plan.bin_sizes(), strict=True)]
+    bins = [
+        (plan, *each) for plan in chosen for each in zip(plan.bins(), plan.bin_types, plan.bin_sizes(), strict=True)
+    ]
     if _wants_page(args):
         pages = []
         for number, (plan, packed, bin_type, size) in enumerate(bins):
-            name = ", ".join(filter(None, (f"Bin {number}", plan.order.name, bin_type.id)))
+            unit = plan.order.units.get("length")
+            name = ", ".join(filter(None, (f"Bin {number}", plan.order.name, bin_type.id, unit and f"in {unit}")))
             ids = [plan.order.items[i].id for i in packed.item]
             pages.append(bin_on_page(name, size, ids, packed.placements, plan.unit))
         save_page(Path(args.picture or ""), pages)

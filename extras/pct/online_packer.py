@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from decimal import Decimal
 from fractions import Fraction
+from numbers import Real
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -16,8 +17,10 @@ from envs.packing.heuristics import heuristic
 from envs.packing.limits import make_label
 from envs.packing.simulator import Bins, Offers, labelled
 from envs.packing.streams import WEIGHTLESS, Stream, setting_turns
+from extras.pct.eval_flags import with_least_support
 from extras.pct.flags import Args, Stability
-from extras.pct.orders import MAX_STEPS, number
+from extras.pct.orders import MAX_STEPS
+from extras.pct.tables import number
 from extras.pct.tasks import check_scheme
 
 
@@ -45,6 +48,7 @@ class OnlinePacker(ABC):
         *,
         decimals: int = 4,
         checkpoint: Path | None = None,
+        other_script: bool = False,
         setting: Literal[1, 2, 3] | None = None,
         stability: Stability | None = None,
         min_support: float | None = None,
@@ -55,14 +59,15 @@ class OnlinePacker(ABC):
         The other keywords mean what the eval flags of those names do.
         """
         trained, self._choose = self.load_policy(
-            checkpoint=checkpoint,
+            checkpoint=checkpoint and Path(checkpoint),
+            other_script=other_script,
             setting=setting,
             stability=stability,
             min_support=min_support,
             device="cpu",
             for_packer=True,
         )
-        rules = trained.rules._replace(least_support=min_support or 0.0)
+        rules = with_least_support(trained.rules, min_support, has_user_boxes=True)
         self._max_weight = None if max_weight is None else number(max_weight, "max_weight", zero_allowed=True)
         require(decimals in range(13), f"decimals is {decimals}: make it a whole number from 0 to 12")
         self._decimals = decimals
@@ -113,7 +118,11 @@ class OnlinePacker(ABC):
         exact_load = None if max_load is None else number(max_load, "max_load", zero_allowed=True)
         needs_weight = self._max_weight is not None or exact_load
         require(weight is not None or not needs_weight, "give the box's weight: max_weight and max_load need it")
-        require(stop is None or (0 <= stop < 1e15 and stop % 1 == 0), f"stop is {stop}: make it a whole number")
+        is_whole = isinstance(stop, Real | Decimal) and 0 <= float(stop) < 1e15 and stop % 1 == 0
+        require(stop is None or is_whole, f"stop is {stop!r}: make it a whole number, or None")
+        for name, answer in {"upright": upright, "floor_only": floor_only}.items():
+            is_clear = isinstance(answer, Real | np.bool_) and answer in (True, False)
+            require(answer is None or is_clear, f"{name} is {answer!r}: make it True, False or None")
         total_weight = self._weight + (exact_weight or 0)
         if self._max_weight is not None and total_weight > self._max_weight:
             return None
@@ -124,7 +133,7 @@ class OnlinePacker(ABC):
             density = max(density / (self._unit_density or 1), WEIGHTLESS)
         self._weighed = weight is not None
         turns = self._turns if upright is None else UPRIGHT if upright else ANY_WAY
-        placement = self._place(sides, density, turns, make_label(exact_weight, exact_load, floor_only, stop))
+        placement = self._place(sides, density, turns, make_label(exact_weight, exact_load, bool(floor_only), stop))
         if placement is not None:
             self._weight = total_weight
         return placement

@@ -13,6 +13,6 @@ def load_policy(script: Any, checkpoint: Checkpoint, path: Path, deterministic: 
     trained = checkpoint.settings
     from_a_file = trained["items"] or trained["sequences"]
     bin_size = trained["bin"] or (None if from_a_file else DEFAULT_BIN.get(trained["domain"]))
-    options = {"bin_size": bin_size, "setting": trained["setting"], **options}
+    options = {"bin_size": bin_size, "setting": trained["setting"], "other_script": True, **options}
     require(options["bin_size"] is not None, f"{path} was trained on many bins: give bin_size=(length, width, height)")
     return script.Packer(checkpoint=path, **options)

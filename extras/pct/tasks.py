@@ -10,7 +10,8 @@ import numpy as np
 from common import machine
 from common.errors import require
 from envs.packing.streams import Source, Stream, cargo, read_sequences, resampled, setting_turns, uniform_boxes
-from extras.pct.orders import number, read_orders
+from extras.pct.orders import read_orders
+from extras.pct.tables import number
 
 Domain = Literal["discrete", "continuous", "cargo"]
 
@@ -86,7 +87,7 @@ class Task(NamedTuple):
         return EpisodeSize(drawn, placed)
 
     def _order_sources(self, path: Path) -> list[Source]:
-        return [resampled(order.to_stream(setting_turns(self.setting))[0]) for order in read_orders(path, self.bin)]
+        return [resampled(order.to_stream()[0]) for order in read_orders(path, self.bin, setting_turns(self.setting))]
 
     def _whole(self, length: float, flag: str) -> int:
         fine = self.domain == "continuous"

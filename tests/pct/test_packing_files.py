@@ -63,7 +63,8 @@ def test_the_command_writes_a_plan_a_picture_and_a_gif(tmp_path, monkeypatch, ca
     result = json.loads(capfd.readouterr().out)
     lines = (tmp_path / "plan.csv").read_text().splitlines()
     rows = list(csv.DictReader(lines))
-    assert lines[0] == "id,bin,x,y,z,length,width,height" and [row["id"] for row in rows] == ["tea"] * 7 + ["rice"] * 5
+    assert lines[0] == "id,bin,x,y,z,length,width,height,weight"
+    assert [row["id"] for row in rows] == ["tea"] * 7 + ["rice"] * 5
     assert all(row["height"] == "2.25" for row in rows[:7]) and all(row["height"] != "6" for row in rows)
     for one, other in itertools.combinations(rows, 2):
         (a, b), (c, d) = corners(one), corners(other)
@@ -112,7 +113,9 @@ def test_boxes_that_tile_take_one_bin_and_stay_exact(box, count, bin_size, pack)
     ],
 )
 def test_a_spreadsheet_export_gives_the_same_plan(text, pack):
-    assert pack(text) == pack(CLEAN)
+    (result, rows), (clean_result, clean_rows) = pack(text), pack(CLEAN)
+    assert result | {"units": {}} == clean_result
+    assert [[*row.values()] for row in rows] == [[*row.values()] for row in clean_rows]
 
 
 @pytest.mark.parametrize(
@@ -139,16 +142,15 @@ def test_a_bad_row_is_named_and_the_old_plan_is_kept(row, named, pack, tmp_path)
     assert (tmp_path / "plan.csv").read_text() == "old"
 
 
-@pytest.mark.parametrize("last", ["Total oil,4,2,2", "C,3,2,2"])
-def test_neither_the_word_nor_the_sum_alone_makes_a_row_of_totals(last, tmp_path):
-    (tmp_path / "boxes.csv").write_text(f"article,length,width,height\nA,1,1,1\nB,2,1,1\n{last}")
+def test_the_word_within_a_name_makes_no_row_of_totals(tmp_path):
+    (tmp_path / "boxes.csv").write_text("id,length,width,height\nA,1,1,1\nB,2,1,1\nTotal oil,4,2,2")
     assert len(read_orders(tmp_path / "boxes.csv", (9, 9, 9))[0].items) == 3
 
 
 @pytest.mark.parametrize(
     ("text", "named"),
     [
-        ("length,width,height,No. of pieces\n1,1,1,40", "call it quantity"),
+        ("length,width,height,No. of pieces\n1,1,1,40", "No. of pieces=quantity"),
         ("length in cm,width in mm,height in m\n1,1,1", "different units"),
         ("length\twidth\theight\n1.200\t1\t1", "thousands"),
         ("order_id,length,width,height\nA,1,1,1\nB,1.5,1,1\nTotal,2.5,2,2", "line 4 looks like a row of totals"),
@@ -183,7 +185,7 @@ def test_an_orders_name_stays_text_in_one_cell(name, cell, pack, tmp_path):
     pack(json.dumps({name: BED_BPP["007"]}), None)
     text = (tmp_path / "plan.csv").read_bytes().decode()
     _, *rows = csv.reader(io.StringIO(text, newline=""))
-    assert [row[0] for row in rows] == [f"{cell}/{key}" for key in (2, 9, 10)] and {len(row) for row in rows} == {8}
+    assert [row[0] for row in rows] == [f"{cell}/{key}" for key in (2, 9, 10)] and {len(row) for row in rows} == {9}
     for separator in ";\t":  # as a spreadsheet in another locale splits it
         rows = list(csv.reader(io.StringIO(text, newline=""), delimiter=separator))
         assert len(rows) == 4 and not any(each.lstrip().startswith("=") for row in rows for each in row)

@@ -102,7 +102,8 @@ def test_every_rule_binds_every_planner(who, pack):
 
 def test_the_oracle_and_the_checker_see_the_same_rules_broken_once_the_columns_are_hidden(pack):
     text, boxes, _ = random_order(0)
-    _, rows = pack(text.replace("max_load,floor_only,stop", "p,q,r"), (10, 7, 9), policy="dbl", on_full="skip")
+    hidden = "max_load=ignore", "floor_only=ignore", "stop=ignore"
+    _, rows = pack(text, (10, 7, 9), policy="dbl", on_full="skip", columns=hidden, min_support=0)
     assert broken_rules(rows, boxes, (10, 7, 9), 0.9, 50) == {"support", "weight", "max_load", "floor_only", "stop"}
     placements = np.array([[int(row[name]) for name in ("x", "y", "z", *SIDES)] for row in rows])
     for column, name in enumerate(("max_load", "floor_only", "stop"), 1):
@@ -174,19 +175,20 @@ def test_the_search_is_never_worse_than_the_files_sequence(on_full, pack, monkey
         assert offline["score"] >= online["score"] - 1e-12
 
 
-def test_ctrl_c_ends_the_search_with_its_best_plan(pack, monkeypatch):
-    widths, beam_search, usual = [], search.beam_search, signal.getsignal(signal.SIGINT)
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_ends_the_search_with_its_best_plan(number, pack, monkeypatch):
+    widths, beam_search, usual = [], search.beam_search, signal.getsignal(number)
 
     def interrupting(puzzle, rules, style, width, is_time_up):
         if width > 2 and not widths:
             widths.append(width)
-            os.kill(os.getpid(), signal.SIGINT)
+            os.kill(os.getpid(), number)
         return beam_search(puzzle, rules, style, width, is_time_up)
 
     monkeypatch.setattr(search, "_MAX_WIDTH", 10**9)
     monkeypatch.setattr(search, "beam_search", interrupting)
     assert len(pack(random_order(0)[0], (10, 7, 9), any_order=True)[1]) == 36
-    assert widths and signal.getsignal(signal.SIGINT) == usual
+    assert widths and signal.getsignal(number) == usual
 
 
 @pytest.mark.parametrize("any_order", [False, True])
@@ -214,9 +216,9 @@ def test_a_second_bin_flag_is_refused(tmp_path, capsys):
 
 
 def test_orders_never_share_a_bin(pack, capsys):
-    text = "id,Order ID,length,width,height,order,fragile\ntea,A,4,3,2,1,\nrice,B,4,3,2,2,\ntea,A,4,3,2,3,x\n"
+    text = "id,Order ID,length,width,height,note\ntea,A,4,3,2,\nrice,B,4,3,2,\ntea,A,4,3,2,x\n"
     assert [(each["order"], each["boxes"]) for each in pack(text)[0]["per_bin"]] == [("A", 2), ("B", 1)]
-    assert capsys.readouterr().err.count("not used: 'order', 'fragile'") == 1
+    assert capsys.readouterr().err.count("not used: 'note'") == 1
     assert [row["id"] for row in pack(text, order="B")[1]] == ["rice"]
     with pytest.raises(UserError, match="line 3, box rice has no order_id"):
         pack(text.replace(",B,", ",,"))
@@ -224,7 +226,9 @@ def test_orders_never_share_a_bin(pack, capsys):
 
 @pytest.mark.parametrize("title", ["Max load (kg)", "MAX_LOAD", "max. load in kg", "maxload"])
 def test_max_load_is_found_under_its_usual_titles(title, pack):
-    assert pack(EGGS.replace("max_load", title), policy="dbl") == pack(EGGS, policy="dbl")
+    plans = (pack(text, policy="dbl")[1] for text in (EGGS.replace("max_load", title), EGGS))
+    titled, plain = ([[*row.values()] for row in rows] for rows in plans)
+    assert titled == plain
 
 
 @pytest.mark.parametrize("any_order", [False, True])
@@ -254,7 +258,7 @@ def test_a_plan_to_start_from_may_be_unsorted_and_unweighed_but_not_impossible(p
     assert [row["id"] for row in rows] == ["low", "other", "top", "new"]
     for changed, flags, named in [
         (plan.replace("1.5,0,1", "1.5,0,2"), {}, "line 2, box top floats"),
-        (plan, {"min_support": 0.5}, "box top has 25% .* --min-support"),
+        (plan.replace("1.5,0,1", "1e30,0,1"), {}, "line 2, box top"),
         (plan, {"max_weight": 5}, "box low has no weight"),
         (text, {}, "not a plan"),
     ]:
@@ -265,7 +269,7 @@ def test_a_plan_to_start_from_may_be_unsorted_and_unweighed_but_not_impossible(p
 def test_a_plan_to_start_from_is_judged_by_its_own_weights(pack):
     text = "id,length,width,height,weight\nnew,2,2,1,1\n"
     header = "id,bin,x,y,z,length,width,height,weight,max_load\n"
-    with pytest.raises(UserError, match="line 2, no forces can hold"):
+    with pytest.raises(UserError, match=r"line 2, box base .* no forces can hold"):
         pack(text, (9, 9, 9), start_from=header + "base,0,0,0,0,2,2,2,1,\nhang,0,1,0,2,8,2,2,100,\n")
     ten_pounds = "low,0,0,0,0,2,2,2,4.5359237,4.5359237\nhigh,0,0,0,2,2,2,2,4.5359237,\n"  # finer than a label
     assert [row["bin"] for row in pack(text, (2, 2, 9), start_from=header + ten_pounds)[1]] == ["0", "0", "1"]
@@ -294,10 +298,10 @@ def test_files_that_name_different_units_are_refused(pack):
     text = "length (cm),width (cm),height (cm),weight (kg)\n90,60,20,12\n"
     bins = "id,length (cm),width,height,max_weight (kgs)\nS,200,150,100,2000\n"
     assert pack(text, None, bins=bins)[0]["bins"] == 1
-    with pytest.raises(UserError, match="sides in mm, and --items in cm"):
+    with pytest.raises(UserError, match="lengths in mm, and --items in cm"):
         pack(text, None, bins=bins.replace("cm", "mm"))
     with pytest.raises(UserError, match="weights in g, and --items in kg"):
-        pack(text, start_from="id,x,y,z,length,width,height,weight (g)\na,0,0,0,1,1,1,5\n")
+        pack(text, start_from="id,x,y,z,length (cm),width,height,weight (g)\na,0,0,0,1,1,1,5\n")
 
 
 def test_an_order_that_is_skipped_whole_costs_nothing_and_its_id_stays_text(pack, capsys):

@@ -119,6 +119,20 @@ def measured(network, batches, noise, **settings):
     return kfac
 
 
+@pytest.mark.parametrize("change", ["an in-place activation", "a layer that is never called"])
+def test_kfac_takes_the_same_step_with(change):
+    trees, network = random_trees(np.random.default_rng(0), 6), small_network()
+    twin, noise = copy.deepcopy(network), torch.linspace(-1, 2, 6)
+    if change == "an in-place activation":
+        twin.blocks[0].mlp[1] = nn.ReLU(inplace=True)
+    else:
+        twin.spare = nn.Linear(3, 3).double()
+    plain, changed = (measured(each, [trees], noise) for each in (network, twin))
+    assert plain.step(0, 1.0) == changed.step(0, 1.0) > 0
+    assert all(torch.equal(factor.matrix, changed.g[name].matrix) for name, factor in plain.g.items())
+    assert all(torch.equal(weight, twin.get_parameter(name)) for name, weight in network.named_parameters())
+
+
 @pytest.mark.smoke
 def test_padding_does_not_reach_the_update():
     """Trees in one batch are padded to the largest; one at a time they are not padded at all."""
@@ -207,7 +221,8 @@ def test_returns_are_the_discounted_rewards_up_to_the_episodes_end(seed, gamma):
 
 
 def test_actions_are_drawn_from_the_policy_and_the_last_state_is_bootstrapped():
-    args, (network, _, envs) = fresh_state(num_envs=2000, num_steps=1, total_timesteps=4000)
+    args, state = fresh_state(num_envs=2000, num_steps=1, total_timesteps=4000)
+    network, envs = state.network, state.envs
     with torch.no_grad():
         network.pointer.weight *= 30
         batch = pct.collect_rollout(args, network, envs, np.random.default_rng(0))
@@ -218,7 +233,8 @@ def test_actions_are_drawn_from_the_policy_and_the_last_state_is_bootstrapped():
 
 @pytest.mark.smoke
 def test_the_entropy_bonus_flattens_the_policy():
-    args, (network, _, envs) = fresh_state(ent_coef=1.0, actor_coef=0.0, critic_coef=0.0)
+    args, state = fresh_state(ent_coef=1.0, actor_coef=0.0, critic_coef=0.0)
+    network, envs = state.network, state.envs
     batch = pct.collect_rollout(args, network, envs, np.random.default_rng(0))
     weight = network.pointer.weight
     (uphill,) = torch.autograd.grad(batch.entropy.mean(), weight, retain_graph=True)

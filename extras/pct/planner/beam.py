@@ -28,7 +28,9 @@ def beam_search(
     """Each of `width` nodes tries `width` moves. A width of 1 is the greedy load, which is always finished."""
     stability = STABILITY_RULES.index(rules.stability), float(rules.min_support)
     best = Filling(0.0, np.zeros(0, np.int64), np.zeros((0, 6), np.int64))
-    everything = min(puzzle.values @ puzzle.counts, _most_value(puzzle)) * (1 - 1e-12)
+    value_by_volume = puzzle.values[puzzle.ways[:, 0]] / puzzle.ways[:, 1:].prod(axis=1, dtype=float)
+    without_gaps = value_by_volume.max(initial=0) * puzzle.size.prod(dtype=float)
+    everything = min(puzzle.values @ puzzle.counts, without_gaps) * (1 - 1e-12)
 
     def judge(first_moves: np.ndarray, num_choices: int) -> _Node:
         nonlocal best
@@ -48,16 +50,7 @@ def beam_search(
                 if best.value >= everything or is_time_up():
                     return best
                 child = judge(np.concatenate([node.moves, choice[None]]), width)
-                children.setdefault((child.value, _value_of(puzzle, child.moves)), child)  # others are likely its twins
+                so_far = puzzle.values[puzzle.ways[child.moves[:, 0], 0]] @ child.moves[:, 1:4].prod(axis=1)
+                children.setdefault((child.value, so_far), child)  # others are likely its twins
         beam = sorted(children.values(), key=lambda node: -node.value)[:width]
     return best
-
-
-def _value_of(puzzle: Puzzle, moves: np.ndarray) -> float:
-    return puzzle.values[puzzle.ways[moves[:, 0], 0]] @ moves[:, 1:4].prod(axis=1)
-
-
-def _most_value(puzzle: Puzzle) -> float:
-    """That of a bin without a gap."""
-    value_by_volume = puzzle.values[puzzle.ways[:, 0]] / puzzle.ways[:, 1:].prod(axis=1, dtype=float)
-    return value_by_volume.max(initial=0) * puzzle.size.prod(dtype=float)

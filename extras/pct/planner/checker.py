@@ -12,10 +12,8 @@ _VERTICAL_SIDE = (2, 2, 0, 0, 1, 1)  # for each bit of a mask of orientations
 
 
 class InvalidPlan(UserError):
-    """A plan that must not be carried out."""
+    """A plan that must not be carried out, for the fault of the box that has this index in its bin."""
 
-
-class InvalidBox(InvalidPlan):
     def __init__(self, index: int, fault: str) -> None:
         super().__init__(f"box number {index + 1} of its bin {fault}")
         self.index, self.fault = index, fault
@@ -27,34 +25,31 @@ def check_bin(
     sizes: np.ndarray,  # [n, 3] each box as it arrived
     turns: np.ndarray,  # [n]
     masses: np.ndarray | None = None,  # [n] if given, the finished stack must be in equilibrium
-    min_support: float = 0.0,
+    min_support: np.ndarray | float = 0.0,  # [n], or one for all
 ) -> None:
     """Every box keeps its size and a permitted side up, lies inside, and has come to rest from straight above."""
     low, high, contacts = placements[:, :3], placements[:, :3] + placements[:, 3:], []
     for i, (sides, size) in enumerate(zip(placements[:, 3:].tolist(), sizes.tolist(), strict=True)):
         may_be_vertical = [size[side] for bit, side in enumerate(_VERTICAL_SIDE) if turns[i] >> bit & 1]
-        _demand(sorted(sides) == sorted(size) and sides[2] in may_be_vertical, i, "is resized or wrongly turned")
-        _demand(low[i].min() >= 0 and (high[i] <= bin_size).all(), i, "sticks out of the bin")
+        demand(sorted(sides) == sorted(size) and sides[2] in may_be_vertical, i, "is resized or wrongly turned")
+        demand(low[i].min() >= 0 and (high[i] <= bin_size).all(), i, "sticks out of the bin")
         near, far = np.maximum(low[:i, :2], low[i, :2]), np.minimum(high[:i, :2], high[i, :2])
         below = np.flatnonzero((near[:, 0] < far[:, 0]) & (near[:, 1] < far[:, 1]))
         landing = high[below, 2].max(initial=0)
-        _demand(low[i, 2] >= landing, i, "overlaps an earlier box, or lies under one")
-        _demand(low[i, 2] <= landing, i, "floats")
+        demand(low[i, 2] >= landing, i, "overlaps an earlier box, or lies under one")
+        demand(low[i, 2] <= landing, i, "floats")
         carriers = below[high[below, 2] == landing]
         carried = (far[carriers] - near[carriers]).prod(axis=1, dtype=float).sum() / sides[0] / sides[1]
-        _demand(
-            landing == 0 or carried >= min_support - 1e-9,
-            i,
-            f"has {carried:.0%} of its base supported, under --min-support",
-        )
+        is_carried = landing == 0 or carried >= np.broadcast_to(min_support, len(low))[i] - 1e-9
+        demand(is_carried, i, f"has {carried:.0%} of its base supported, under --min-support")
         contacts += [(i, j, *near[j], *far[j]) for j in carriers]
-    if masses is not None and contacts and not in_equilibrium(placements, masses, np.array(contacts)):
-        raise InvalidPlan("no forces can hold the stack in equilibrium")
+    is_steady = masses is None or not contacts or in_equilibrium(placements, masses, np.array(contacts))
+    demand(is_steady, 0, "is in a bin whose stack no forces can hold in equilibrium")
 
 
-def _demand(condition: object, index: int, fault: str) -> None:
+def demand(condition: object, index: int, fault: str) -> None:
     if not condition:
-        raise InvalidBox(index, fault)
+        raise InvalidPlan(index, fault)
 
 
 def check_limits(placements: np.ndarray, items: Sequence[Any]) -> None:
@@ -65,17 +60,17 @@ def check_limits(placements: np.ndarray, items: Sequence[Any]) -> None:
     borne: dict[int, Any] = defaultdict(int)
     beneath: list[set[int]] = []  # for each box, those with a max_load that it rests on, directly or not
     for i, item in enumerate(items):
-        _demand(not item.floor_only or low[i, 2] == 0, i, "is floor_only, and not on the floor")
+        demand(not item.floor_only or low[i, 2] == 0, i, "is floor_only, and not on the floor")
         along_x, along_y, along_z = ((low < high[i]) & (low[i] < high)).T
         covered = along_x & along_y & (high[:, 2] <= low[i, 2])
         behind = along_y & along_z & (high[:, 0] <= low[i, 0])
-        _demand(not (stops[covered | behind] < stops[i]).any(), i, "is in the way of a box of an earlier stop")
+        demand(not (stops[covered | behind] < stops[i]).any(), i, "is in the way of a box of an earlier stop")
 
         carriers = np.flatnonzero(covered & (high[:, 2] == low[i, 2]))
         beneath.append(set(carriers[has_max_load[carriers]].tolist()).union(*(beneath[j] for j in carriers)))
         for j in beneath[i]:
             borne[j] += item.weight or 0
-            _demand(items[j].max_load > 0 and borne[j] <= items[j].max_load, j, "bears more than its max_load")
+            demand(items[j].max_load > 0 and borne[j] <= items[j].max_load, j, "bears more than its max_load")
 
 
 def in_equilibrium(placements: np.ndarray, masses: np.ndarray, contacts: np.ndarray) -> bool:

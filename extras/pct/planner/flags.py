@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal
 
-from common.errors import require
+from common.errors import flag, require
 from common.flags import Flags, Needs, Range
 
 
@@ -14,6 +14,12 @@ class PlannerArgs(Flags):
     """pack the boxes in this CSV, BED-BPP JSON or OR-Library file"""
     order: str | None = None
     """pack only the order or problem of this name in the --items file"""
+    columns: tuple[str, ...] = ()
+    """say what columns of --items or --start-from are, as in Cases=quantity 'Order No=order_id' Price=ignore"""
+    bin_columns: tuple[str, ...] = ()
+    """likewise for the columns of --bins"""
+    keep_sums: bool = False
+    """keep the rows that look like totals of other rows"""
     bin: tuple[float, float, float] | None = None
     """length, width and height of the bin, in the boxes' unit"""
     bins: Path | None = None
@@ -21,7 +27,7 @@ class PlannerArgs(Flags):
     start_from: Path | None = None
     """add the boxes to the last bin of this .csv plan"""
     any_order: bool = False
-    """take the boxes in any sequence, and search for the best plan on all cores. Ctrl-C keeps the best so far"""
+    """take the boxes in any sequence, and search for the best plan on all cores. Ctrl-C or SIGTERM ends it"""
     time_limit: Annotated[float, Range(0, 1e6)] = 10.0
     """seconds that --any-order takes for each order"""
     max_weight: Annotated[float | None, Range(0)] = None
@@ -33,13 +39,14 @@ class PlannerArgs(Flags):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for_items = self.plan or self.order or self.max_weight is not None
-        require(self.items or not for_items, "--plan, --order and --max-weight need --items, your boxes")
-        for_items = self.bins or self.start_from or self.any_order
-        require(self.items or not for_items, "--bins, --start-from and --any-order need --items, your boxes")
+        for name in ("plan", "order", "max_weight", "bins", "start_from", "any_order"):
+            require(self.items or getattr(self, name) is getattr(PlannerArgs, name), f"{flag(name)} needs --items")
+        for word in (*self.columns, *self.bin_columns):
+            require("=" in word, f"{word} does not say what a column is: write TITLE=NAME, in quotes if it has spaces")
         require(not (self.bins and self.bin), "give either --bin or --bins")
         require(not (self.bins and self.start_from), "--start-from continues in bins of one size: give that as --bin")
 
     @property
     def flag_needs(self) -> list[Needs]:
-        return [Needs("--items", self.items, "on_full"), Needs("--any-order", self.any_order, "time_limit")]
+        for_items = Needs("--items", self.items, "on_full columns bin_columns keep_sums")
+        return [for_items, Needs("--any-order", self.any_order, "time_limit")]

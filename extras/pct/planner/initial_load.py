@@ -5,43 +5,43 @@ from pathlib import Path
 import numpy as np
 
 from common.errors import require
-from common.files import read_text, spreadsheet_text
-from envs.packing.streams import MAX_BOXES
-from extras.pct.orders import Item, Order, item_in
-from extras.pct.tables import Table, read_table
+from common.files import spreadsheet_text
+from common.messages import say
+from extras.pct.orders import BOX_COLUMNS, Item, Order, item_in
+from extras.pct.tables import Table, TableReader, user_text
+from extras.pct.totals import refuse_totals
 
-_COLUMNS = "bin x y z bin_type order_id weight max_load floor_only stop"
 _AS_IT_LIES = 1  # the one orientation in which length, width and height lie along x, y and z
 
 
-def with_initial_load(order: Order, path: Path) -> Order:
+def with_initial_load(order: Order, path: Path, renames: tuple[str, ...], keep_sums: bool) -> Order:
     """The order after the boxes of the plan, whose bins are numbered from 0 again."""
-    require(path.is_file(), f"there is no file {path}: give --start-from a .csv plan")
-    table = read_table(path, read_text(path, save_as="CSV UTF-8"), "box", _COLUMNS)
-    table.require_units(path, order.units)
-    require(len(_names_in(table, "bin_type")) <= 1, f"{path} has bins of several types: keep only its last bin")
-    order_ids = _names_in(table, "order_id")
+    text = user_text(path, "--start-from a .csv plan")
+    table = TableReader(path, "box", f"bin x y z bin_type {BOX_COLUMNS}", renames).read(text)
+    require(table.rows or order.items, f"neither {path} nor --items has a box")
+    require(not table.rows or {*"xyz"} <= table.filled, f"{path} is not a plan: it needs the columns x, y and z")
+    refuse_totals([] if keep_sums else table.rows, by_sides_alone=False)
+    for measure, unit in table.units.items():  # not converted: --bin and --max-weight could then be in either unit
+        other = order.units.get(measure, unit)
+        fault = f"{path} has its {measure}s in {unit or 'no named unit'}, and --items in {other or 'no named unit'}"
+        advice = f"give both in one unit, and name it in a title, as in '{measure} ({other or unit})'"
+        require(unit == other, f"{fault}: {advice}")
+    type_ids, order_ids = _names_in(table, "bin_type"), _names_in(table, "order_id")
+    require(len(type_ids) <= 1, f"{path} has bins of several types: keep only its last bin")
     is_one_order = len(order_ids | ({order.name} if order.has_id else set())) <= 1
     require(is_one_order, f"{path} holds another order, and orders never share a bin: keep only this order's rows")
-    if order_ids:
-        order = order._replace(name=order_ids.pop(), has_id=True)
-    require(len(table.rows) <= MAX_BOXES, f"{path} has more than the limit of {MAX_BOXES:,} boxes: keep its last bin")
-    numbers = [row.whole("bin") or 0 for row in table.rows]
-    renumbered = {number: index for index, number in enumerate(sorted(set(numbers)))}
+    order = order._replace(name=order_ids.pop(), has_id=True) if order_ids else order
+    types = tuple(each._replace(id="".join(type_ids)) for each in order.bin_types)
 
-    bins: list[list[Item]] = [[] for _ in renumbered]
-    for row, number in zip(table.rows, numbers, strict=True):
-        require({"x", "y", "z"} <= set(row.cells), f"{path} is not a plan: it needs the columns x, y and z")
-        x, y, z = (row.number(axis, zero_allowed=True) for axis in "xyz")
-        item = item_in(row, is_weighed=bool(row.cells.get("weight")))
-        bins[renumbered[number]].append(
-            item._replace(id=_unguarded(row.id), turns=_AS_IT_LIES, loaded_at=(renumbered[number], x, y, z))
-        )
+    index_of = {number: i for i, number in enumerate(sorted({row.whole("bin") or 0 for row in table.rows}))}
+    bins: list[list[Item]] = [[] for _ in index_of]
+    for row in table.rows:
+        index, (x, y, z) = index_of[row.whole("bin") or 0], (row.number(axis, zero_allowed=True) for axis in "xyz")
+        bins[index].append(item_in(row, table, _AS_IT_LIES)._replace(id=_unguarded(row.id), loaded_at=(index, x, y, z)))
     loaded = [item for items in bins for item in _from_the_floor_up(items)]
-    notices = order.notices + table.notices
     if any(item.weight for item in order.items) and any(item.weight is None for item in loaded):
-        notices += (f"note: {path} has boxes without a weight, which are taken to be of the order's mean density",)
-    return order._replace(items=loaded + order.items, notices=notices)
+        say(f"note: {path} has boxes without a weight, which are taken to be of the order's mean density")
+    return order._replace(items=loaded + order.items, bin_types=types, units={**order.units, **table.units})
 
 
 def _unguarded(cell: str) -> str:

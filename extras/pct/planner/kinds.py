@@ -52,7 +52,7 @@ class Kinds:
             size=size,
             max_weight=float(max_weight),
             ways=ways,
-            counts=counts,
+            counts=np.minimum(counts, size.prod(dtype=float) / self._volumes + 1).astype(np.int64),  # or would fit
             values=values,
             masses=self._masses[self._example],
             labels=labels,

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from decimal import Decimal
 from fractions import Fraction
 from typing import Any, NamedTuple
@@ -10,13 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from common.errors import UserError, require
-from common.messages import progress_bar
 from envs.packing.episodes import Chooser, Packed, play
 from envs.packing.limits import support
-from envs.packing.simulator import Bins, Offers, PackingRules
+from envs.packing.simulator import Bins, Offers, PackingRules, labelled
 from envs.packing.streams import WEIGHTLESS, Stream
-from extras.pct.orders import BinType, Order, misfit
-from extras.pct.planner.checker import InvalidBox, InvalidPlan, check_bin, check_limits
+from extras.pct.orders import MAX_STEPS, BinType, Order
+from extras.pct.planner.checker import InvalidPlan, check_bin, check_limits, demand
 from extras.pct.tasks import check_scheme
 
 
@@ -26,22 +25,21 @@ class Plan(NamedTuple):
     unit: Fraction  # the user's units in one of the stream's
     packed: Packed
     policy: str  # which one made it
-    bin_types: tuple[BinType, ...] = ()  # of each bin; or none, if all have the stream's size
+    bin_types: tuple[BinType, ...] = ()  # of each bin
 
     def bins(self) -> list[Packed]:
         cuts = np.flatnonzero(np.diff(self.packed.bin)) + 1
         return [Packed(*parts) for parts in zip(*(np.split(column, cuts) for column in self.packed), strict=True)]
 
-    def types(self) -> tuple[BinType, ...]:
-        return self.bin_types or self.order.types()[:1] * (int(self.packed.bin.max(initial=0)) + 1)
+    def used_types(self) -> tuple[BinType, ...]:
+        return self.bin_types if len(self.packed.item) else ()
 
     def whole(self, lengths: Iterable[Decimal]) -> np.ndarray:
         """In the stream's unit."""
         return np.array([int(Fraction(length) / self.unit) for length in lengths])
 
     def bin_sizes(self) -> np.ndarray:  # [bins, 3]
-        sizes = {each: self.whole(each.size) for each in set(self.types())}
-        return np.array([sizes[each] for each in self.types()])
+        return np.array([self.whole(each.size) for each in self.bin_types])
 
     def utilisation(self) -> np.ndarray:  # [bins]
         return self.packed.utilisation(np.ones(3)) / self.bin_sizes().prod(axis=1, dtype=float)
@@ -50,82 +48,61 @@ class Plan(NamedTuple):
         return sum((self.order.items[i].weight or Decimal(0) for i in packed.item), Decimal(0))
 
     def price(self) -> Decimal:
-        return sum((each.price for each in self.types()), Decimal(0))
+        return sum((each.price for each in self.bin_types), Decimal(0))
 
-    def shortfall(self) -> tuple[float, int, int]:
-        """The lower the better: volume left out, then bins, then the height of the last bin's load."""
-        volume = sum(map(math.prod, self.packed.placements[:, 3:].tolist()))
-        last_bin = int(self.packed.bin.max(initial=0))
-        last = self.packed.placements[self.packed.bin == last_bin]
-        return -volume, last_bin + 1, int((last[:, 2] + last[:, 5]).max(initial=0))
+    def price_to_beat(self) -> Decimal | None:
+        """None while a box is left out, since a plan that places it is better at any price."""
+        return self.price() if len(self.packed.item) == np.count_nonzero(self.stream.turns) else None
 
     def rank(self) -> tuple[float, Decimal, int, Decimal, int]:
-        """The shortfall, with the bins' price before their number, and their room before the height."""
-        volume, bins, height = self.shortfall()
-        room = sum((each.volume for each in self.types()), Decimal(0))
-        return volume, self.price(), bins, room, height
+        """The lower the better: volume left out, the bins' price, number and room, then the last load's height."""
+        volume = sum(map(math.prod, self.packed.placements[:, 3:].tolist()))
+        last = self.packed.placements[self.packed.bin == self.packed.bin.max(initial=0)]
+        room = sum((each.volume for each in self.bin_types), Decimal(0))
+        return -volume, self.price(), len(self.bin_types), room, int((last[:, 2] + last[:, 5]).max(initial=0))
 
 
-def empty_plan(order: Order, default_turns: int, rules: PackingRules) -> Plan:
+def empty_plan(order: Order, rules: PackingRules) -> Plan:
     """With only the boxes that are already loaded, which come first in the order. They too must keep the rules."""
-    stream, unit = order.to_stream(default_turns)
-    nothing = np.zeros((0, 6), np.int64)
-    plan = Plan(order, stream, unit, Packed(nothing[:, 0], nothing[:, 0], nothing), "")
+    stream, unit = order.to_stream()
+    if any(each.max_weight is not None for each in order.bin_types) or any(item.max_load for item in order.items):
+        for item in (item for item in order.items if item.weight is None):
+            raise UserError(f"{item.where} has no weight: add a weight column, or drop --max-weight and other limits")
+    check_scheme(rules.scheme, [stream])
     loaded = [(item.loaded_at, item.size) for item in order.items if item.loaded_at]
-    if not loaded:
-        return plan
-    placements = np.array([plan.whole([*at[1:], *size]) for at, size in loaded])
-    plan = plan._replace(packed=Packed(np.arange(len(loaded)), np.array([at[0] for at, _ in loaded]), placements))
-
-    bins, zeros = Bins(1, rules), np.zeros(len(stream.sizes), np.int64)
-    offers = Offers(zeros, stream.sizes, stream.density, stream.turns, zeros)
-    for packed in plan.bins():
+    lengths = [min(Fraction(x) // unit, 2 * MAX_STEPS) for at, size in loaded for x in (*at[1:], *size)]
+    bins, placements = np.array([at[0] for at, _ in loaded], np.int64), np.array(lengths, np.int64).reshape(-1, 6)
+    plan = Plan(order, stream, unit, Packed(np.arange(len(loaded)), bins, placements), "")
+    for packed in plan.bins() if loaded else ():
         is_weighed = all(order.items[i].weight is not None for i in packed.item)
-        try:
-            _check_boxes(plan, packed, stream.bin_size, rules, with_masses=is_weighed and _is_by_masses(rules))
-        except InvalidBox as error:
-            item = order.items[packed.item[error.index]]
-            advice = "correct the plan, or the flags"
-            raise UserError(f"{item.origin}, box {item.id} {error.fault}: {advice}") from None
-        except InvalidPlan as error:
-            raise UserError(f"in the bin of {order.items[packed.item[0]].origin}, {error}: correct the plan") from None
-        bins.reset(0, stream.bin_size)
-        for i in packed.item:
-            if not bins.adopt(offers.take(np.array([i])), placements[[i]]):  # as its true weight may be unknown
-                stream.density[i] = 0
+        _check_load(plan, packed, order.bin_types[0], rules, is_weighed, "correct the plan, or the flags")
+        _, _, stands = reloaded(stream, packed, stream.bin_size, rules)
+        stream.density[packed.item[~stands]] = 0  # as their true weight may be unknown
     return plan
 
 
-def make_plans(
-    orders: Sequence[Order],
-    rules: PackingRules,
-    choosers: Mapping[str, Chooser],
-    default_turns: int,
-    max_weight: Decimal | None = None,
-    **options: Any,
-) -> dict[str, list[Plan]]:
-    """Each chooser's plan for each order. The options are those of `episodes.play`."""
-    starts = [empty_plan(order, default_turns, rules) for order in orders]
-    for order in orders:
-        require_possible(order, default_turns, max_weight)
-    with progress_bar(total=len(choosers) * sum(len(order.items) for order in orders), unit="box", delay=1) as bar:
-        return {
-            name: continued(starts, rules, name, choose, max_weight, tick=bar.update, **options)
-            for name, choose in choosers.items()
-        }
+def reloaded(
+    stream: Stream, packed: Packed, size: np.ndarray, rules: PackingRules, labels: np.ndarray | None = None
+) -> tuple[Bins, Offers, np.ndarray]:
+    """A simulator's bin with these boxes in it, all the stream's boxes as offers, and which of the former stand."""
+    bins, zeros = Bins(1, rules), np.zeros(len(stream.sizes), np.int64)
+    offers = labelled(Offers(zeros, stream.sizes, stream.density, stream.turns, zeros), labels)
+    bins.reset(0, size)
+    stands = [bins.adopt(offers.take(packed.item[[i]]), packed.placements[[i]]) for i in range(len(packed.item))]
+    return bins, offers, np.array(stands, bool)
 
 
-def continued(
-    starts: Sequence[Plan], rules: PackingRules, name: str, choose: Chooser, max_weight: Decimal | None, **options: Any
-) -> list[Plan]:
-    """The plans once the chooser of this name has packed the rest, in bins of one size."""
-    streams = [start.stream for start in starts]
-    check_scheme(rules.scheme, streams)
+def continued(starts: Sequence[Plan], rules: PackingRules, choose: Chooser, **options: Any) -> list[Plan]:
+    """The plans once the chooser has packed the rest, in bins of one size. The options are those of `episodes.play`."""
     if any(start.order.has_limits for start in starts):
         options["labels"] = [start.order.labels() for start in starts]
-    loads = [weights_of(start.order, max_weight) for start in starts]
+    streams = [start.stream for start in starts]
+    loads = [weights_of(start.order, start.order.bin_types[0].max_weight) for start in starts]
     packings = play(streams, rules, choose, loads=loads, starts=[start.packed for start in starts], **options)
-    return [start._replace(packed=packed, policy=name) for start, packed in zip(starts, packings, strict=True)]
+    return [
+        start._replace(packed=packed, bin_types=start.order.bin_types * int(packed.bin.max(initial=0) + 1))
+        for start, packed in zip(starts, packings, strict=True)
+    ]
 
 
 def weights_of(order: Order, max_weight: Decimal | None) -> tuple[Sequence[Fraction | int], Fraction | int]:
@@ -135,57 +112,32 @@ def weights_of(order: Order, max_weight: Decimal | None) -> tuple[Sequence[Fract
     return [Fraction(item.weight or 0) for item in order.items], Fraction(max_weight)
 
 
-def require_possible(order: Order, default_turns: int, max_weight: Decimal | None) -> None:
-    """Every box has a weight if a limit needs it, and could go into an empty bin."""
-    types = order.types(max_weight)
-    limits = {
-        "--max-weight": max_weight is not None,
-        "max_weight": any(each.max_weight is not None for each in order.bin_types),
-        "max_load": any(item.max_load for item in order.items),
-    }
-    for name in (name for name, is_given in limits.items() if is_given):
-        for item, turns in zip(order.items, order.turns(default_turns), strict=True):
-            where = f"{item.origin}, box {item.id}"
-            require(item.weight is not None, f"{where} has no weight: add a weight column, or drop {name}")
-            reason = None if item.skipped else misfit(item, turns, types)
-            require(not reason, str(reason))
-    if max_weight is not None:
-        loads: Counter[int] = Counter()
-        for item in order.items:
-            if item.loaded_at:
-                loads[item.loaded_at[0]] += item.weight  # type: ignore[assignment, operator]
-                is_light = loads[item.loaded_at[0]] <= max_weight
-                require(is_light, f"{item.origin}, box {item.id} makes its bin too heavy: raise --max-weight")
+def check_plan(plan: Plan, rules: PackingRules) -> None:
+    advice = "use --stability conserving" if rules.stability == "original" else "please report this as a bug"
+    advice = f"the plan for {plan.order.name} failed its check, so {advice}"
+    require(len(set(plan.packed.item.tolist())) == len(plan.packed.item), f"a box is placed twice: {advice}")
+    is_in_stock = all(count <= each.quantity for each, count in Counter(plan.used_types()).items())
+    require(is_in_stock, f"more bins are used than are in stock: {advice}")
+    for packed, bin_type in zip(plan.bins(), plan.bin_types, strict=True):
+        _check_load(plan, packed, bin_type, rules, True, advice)
 
 
-def check_plan(plan: Plan, rules: PackingRules, max_weight: Decimal | None = None) -> None:
-    try:
-        if len(set(plan.packed.item.tolist())) < len(plan.packed.item):
-            raise InvalidPlan("a box is placed twice")
-        for packed, bin_type, bin_size in zip(plan.bins(), plan.types(), plan.bin_sizes(), strict=True):
-            _check_boxes(plan, packed, bin_size, rules, with_masses=_is_by_masses(rules))
-            if any(limit is not None and plan.weight(packed) > limit for limit in (max_weight, bin_type.max_weight)):
-                raise InvalidPlan("a bin is too heavy")
-    except InvalidPlan as error:
-        advice = "use --stability conserving" if rules.stability == "original" else "please report this as a bug"
-        raise InvalidPlan(f"the plan for {plan.order.name} failed its check ({error}): {advice}") from None
-
-
-def _is_by_masses(rules: PackingRules) -> bool:
-    return rules.stability in ("conserving", "original")
-
-
-def _check_boxes(plan: Plan, packed: Packed, bin_size: np.ndarray, rules: PackingRules, with_masses: bool) -> None:
+def _check_load(plan: Plan, packed: Packed, bin_type: BinType, rules: PackingRules, weighed: bool, advice: str) -> None:
     stream, items = plan.stream, [plan.order.items[i] for i in packed.item]
     steps = {size: [Fraction(x) / plan.unit for x in size] for size in {item.size for item in items}}
     sizes = np.array([steps[item.size] for item in items]).reshape(-1, 3)
-    masses = stream.density[packed.item] * stream.sizes[packed.item].prod(axis=1, dtype=float)
-    min_support = max(rules.least_support, rules.min_support if rules.stability == "support" else 0.0)
-    check_bin(
-        bin_size, packed.placements, sizes, stream.turns[packed.item], masses if with_masses else None, min_support
-    )
-    if any(item.has_limits for item in items):
-        check_limits(packed.placements, items)
+    masses = None
+    if weighed and rules.stability in ("conserving", "original"):
+        masses = stream.density[packed.item] * stream.sizes[packed.item].prod(axis=1, dtype=float)
+    min_support = np.array([0.0 if item.loaded_at else rules.least_support for item in items])
+    try:
+        check_bin(plan.whole(bin_type.size), packed.placements, sizes, stream.turns[packed.item], masses, min_support)
+        is_light = bin_type.max_weight is None or plan.weight(packed) <= bin_type.max_weight
+        demand(is_light, len(items) - 1, "is in a bin that is too heavy for --max-weight")
+        if any(item.has_limits for item in items):
+            check_limits(packed.placements, items)
+    except InvalidPlan as error:
+        raise UserError(f"{items[error.index].where} {error.fault}: {advice}") from None
 
 
 def summarise(plans: Sequence[Plan]) -> dict[str, Any]:
@@ -193,21 +145,19 @@ def summarise(plans: Sequence[Plan]) -> dict[str, Any]:
     per_bin: list[dict[str, Any]] = []
     left_out = []
     for plan in plans:
-        for packed, bin_type, utilisation in zip(plan.bins(), plan.types(), plan.utilisation(), strict=True):
+        for packed, bin_type, utilisation in zip(plan.bins(), plan.bin_types, plan.utilisation(), strict=True):
             names = {"order": plan.order.name, "policy": plan.policy} | ({"type": bin_type.id} if bin_type.id else {})
-            figures = {
-                "boxes": len(packed.item),
-                "weight": float(plan.weight(packed)),
-                "utilisation": float(utilisation),
-            }
+            is_weighed = all(plan.order.items[i].weight is not None for i in packed.item)
+            weight = float(plan.weight(packed)) if is_weighed else None
+            figures = {"boxes": len(packed.item), "weight": weight, "utilisation": float(utilisation)}
             per_bin.append({"bin": len(per_bin), **names, **figures, **_shape_of_load(plan, packed)})
         placed = set(plan.packed.item.tolist())
         left_out += [item.id for i, item in enumerate(plan.order.items) if i not in placed]
-    boxes = sum(len(plan.packed.item) for plan in plans)
     has_costs = any(each.cost is not None for plan in plans for each in plan.bin_types)
-    cost = {"cost": float(sum(plan.price() for plan in plans if len(plan.packed.item)))} if has_costs else {}
-    used = sum(each["boxes"] > 0 for each in per_bin)
-    return {"bins": used, **cost, "boxes": boxes, "unplaced": left_out, "per_bin": per_bin}
+    cost = {"cost": float(sum(plan.price() for plan in plans if plan.used_types()))} if has_costs else {}
+    used, boxes = sum(len(plan.used_types()) for plan in plans), sum(each["boxes"] for each in per_bin)
+    units = {measure: unit for measure, unit in plans[0].order.units.items() if unit}
+    return {"bins": used, **cost, "boxes": boxes, "unplaced": left_out, "units": units, "per_bin": per_bin}
 
 
 def _shape_of_load(plan: Plan, packed: Packed) -> dict[str, Any]:

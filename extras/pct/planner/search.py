@@ -5,23 +5,24 @@ core packs the whole order again and again, bin after bin, with a random `Style`
 """
 
 import math
-import signal
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from decimal import Decimal
 from functools import partial
 
 import numpy as np
 
 from common import machine
+from common.errors import UserError
 from common.messages import say
+from common.stopping import StopSignals
 from envs.packing.episodes import Chooser
 from envs.packing.simulator import PackingRules
 from extras.pct.orders import BinType, Item, Order
-from extras.pct.planner.beam import beam_search
+from extras.pct.planner.beam import Filling, beam_search
 from extras.pct.planner.bin_choice import bin_after_bin
 from extras.pct.planner.blocks import BACK_TO_FRONT, LOWEST, LOWEST_IN_ROWS, NEAREST_CORNER, Style
 from extras.pct.planner.kinds import Kinds
@@ -29,41 +30,40 @@ from extras.pct.planner.plans import Plan, check_plan, continued, empty_plan
 
 _MAX_WIDTH = 300  # which only small orders reach, and then the search ends early
 _PATIENCE = 2.0  # seconds that the plans in the file's sequence are given at any limit
+_EQUAL_WIDTHS = (4, 8, 12, 12, 16, 16, 24, 24, 32)  # of the beams that are tried on equal boxes
+_MOST_EFFORT = 20_000  # such a beam's width x the types of bin x the boxes in one, and x 25 if they have limits
 
-# Plans that finish the given one, taking its boxes in sequence. They report their progress, from 0 to 1.
-Rivals = Callable[[Plan, Callable[[float], None]], Iterator[Plan]]
-
-
-class _TimeUpError(Exception):
-    pass
-
-
-@contextmanager
-def ctrl_c_ends_the_search() -> Iterator[threading.Event]:
-    """A second Ctrl-C acts as it would have otherwise."""
-    interrupted = threading.Event()
-    if threading.current_thread() is not threading.main_thread():
-        yield interrupted
-        return
-
-    def interrupt(*_: object) -> None:
-        interrupted.set()
-        signal.signal(signal.SIGINT, usual)
-
-    usual = signal.signal(signal.SIGINT, interrupt)
-    try:
-        yield interrupted
-    finally:
-        signal.signal(signal.SIGINT, usual)
+# Finishes plans with the chooser of this name, taking their boxes in sequence, and reports each number of boxes done.
+InSequence = Callable[[list[Plan], str, Chooser, Callable[[int], object]], list[Plan]]
 
 
 def warm_up(rules: PackingRules, choosers: Sequence[Chooser]) -> None:
     """Load the compiled code, so that it takes none of the time limit."""
     size = (Decimal(1),) * 3
-    start = empty_plan(Order("", [Item("", size, None, None, "", stop=1)] * 2, (*size[:2], Decimal(2))), 1, rules)
-    Search(start, rules, start.order.types(), True, math.inf, threading.Event())
+    order = Order("", [Item("", size, None, 1, "", stop=1)] * 2, (BinType("", (*size[:2], Decimal(2))),))
+    start = empty_plan(order, rules)
+    Search(start, rules, True)
     for choose in choosers:
-        continued([start], rules, "", choose, None)
+        continued([start], rules, choose)
+
+
+def with_equal_boxes(start: Plan, best: Plan, rules: PackingRules, one_bin: bool) -> Plan:
+    """Boxes of one shape keep their sequence in any pattern. So a short search, without a clock, may beat `best`."""
+    order = start.order
+    new = [item for item in order.items if item.turns and not item.loaded_at]
+    fits_one_bin = best.price_to_beat() is not None and len(best.bin_types) == len(order.bin_types) == 1
+    effort = np.bincount(best.packed.bin, minlength=1).max() * len(order.bin_types) * (25 if order.has_limits else 1)
+    widths = [width for width in _EQUAL_WIDTHS if width * effort <= _MOST_EFFORT]
+    if fits_one_bin or not widths or len({item.ways() for item in new}) != 1:
+        return best
+    heaviest = max(new, key=lambda item: item.weight or 0)  # stands in for all, so that they form blocks
+    items = [heaviest if item.turns and not item.loaded_at else item for item in order.items]
+    with suppress(UserError):  # it may fail its check under the boxes' own weights and limits
+        search = Search(empty_plan(order._replace(items=items), rules), rules, one_bin)
+        plan = search.try_widths(widths)._replace(order=order, stream=start.stream)
+        check_plan(plan, rules)
+        return min(best, plan, key=Plan.rank)
+    return best
 
 
 class Search:
@@ -71,14 +71,13 @@ class Search:
         self,
         start: Plan,
         rules: PackingRules,
-        types: Sequence[BinType],
         one_bin: bool,
-        deadline: float,  # by time.monotonic
-        interrupted: threading.Event,
+        deadline: float = math.inf,
+        stop: StopSignals | None = None,
     ) -> None:
-        """Makes and checks the first plan, however long that takes."""
-        self._start, self._rules, self._types, self._one_bin = start._replace(policy="search"), rules, types, one_bin
-        self._interrupted, self._deadline, self._lock = interrupted, math.inf, threading.Lock()
+        """Makes and checks the first plan, however long that takes. The deadline is by `time.monotonic`."""
+        self._start, self._rules, self._one_bin = start._replace(policy="search"), rules, one_bin
+        self._stop, self._deadline, self._lock = stop or StopSignals(), math.inf, threading.Lock()
         self._kinds = Kinds(start)
         self._style = self._random_style(None)
         self._best = self._checked = self._pack(self._style, 1, None)
@@ -86,20 +85,21 @@ class Search:
         check_plan(self._best, rules)
         self._deadline = deadline - 1.3 * (time.monotonic() - began)  # a better plan needs a check too
 
-    def run(self, rivals: Rivals, proposals: Rivals, seed: int) -> Plan:
-        """`rivals` pack in the file's sequence, and `proposals` with the last stop and the largest boxes first."""
+    def try_widths(self, widths: Sequence[int]) -> Plan:
+        rng = np.random.default_rng(0)
+        for width in widths:
+            self._offer(self._pack(self._random_style(rng), width, rng))
+        return self._best
+
+    def run(self, in_sequence: InSequence, rivals: Mapping[str, Chooser], seed: int) -> Plan:
+        """The `rivals` pack in the file's sequence, and one also with the last stop and the largest boxes first."""
         began, order = time.monotonic(), self._start.order
-        if not self._start.stream.turns.any():  # every box is skipped
+        if np.count_nonzero(self._start.stream.turns) == len(self._start.packed.item):  # nothing is left to place
             return self._best
-        try:
-            for plan in rivals(self._start, self._pace(max(self._deadline, began + _PATIENCE))):
-                self._offer(plan)
-        except _TimeUpError:
+        if not self._try_in_sequence(in_sequence, rivals, self._start, max(self._deadline, began + _PATIENCE)):
             say(f"note: there was no time to compare the plan for {order.name} with those in the file's sequence")
-        with suppress(_TimeUpError):
-            pace = self._pace(began + (self._deadline - began) / 4)
-            for plan in proposals(_sorted(self._start), pace):
-                self._offer(plan)
+        proposer = dict(list(rivals.items())[:1])
+        self._try_in_sequence(in_sequence, proposer, _sorted(self._start), began + (self._deadline - began) / 4)
 
         with ThreadPoolExecutor(cores := machine.cores()) as pool:
             try:
@@ -111,19 +111,26 @@ class Search:
         return self._best
 
     def _is_time_up(self) -> bool:
-        return time.monotonic() > self._deadline or self._interrupted.is_set()
+        return time.monotonic() > self._deadline or self._stop.received is not None
 
-    def _pace(self, deadline: float) -> Callable[[float], None]:
-        """Ends work that would clearly not be done by then."""
-        began = time.monotonic()
+    def _try_in_sequence(self, finish: InSequence, choosers: Mapping[str, Chooser], start: Plan, end: float) -> bool:
+        """Gives up, and returns False, once it would clearly not be done by the `end`."""
+        began, finished, boxes = time.monotonic(), 0, 0
 
-        def tick(progress: float) -> None:
-            spent = time.monotonic() - began
-            is_hopeless = spent > 1 and spent > 1.5 * progress * (deadline - began)
-            if began + spent > deadline or is_hopeless or self._interrupted.is_set():
-                raise _TimeUpError
+        def tick(count: int) -> None:
+            nonlocal boxes
+            boxes += count
+            share = min(boxes / len(start.order.items), 1)  # with --bins, a box is tried in several
+            spent, progress = time.monotonic() - began, (finished + share) / len(choosers)
+            is_hopeless = spent > 1 and spent > 1.5 * progress * (end - began)
+            if began + spent > end or is_hopeless or self._stop.received:
+                raise TimeoutError
 
-        return tick
+        with suppress(TimeoutError):
+            for name, choose in choosers.items():
+                self._offer(*finish([start], name, choose, tick))
+                finished, boxes = finished + 1, 0
+        return finished == len(choosers)
 
     def _offer(self, plan: Plan, style: Style | None = None) -> None:
         rank = plan.rank()
@@ -133,7 +140,7 @@ class Search:
 
     def _work(self, rng: np.random.Generator) -> None:
         width, began = 1, time.monotonic()
-        with suppress(_TimeUpError):
+        with suppress(TimeoutError):
             while width < _MAX_WIDTH and not self._is_time_up():
                 last = time.monotonic()
                 style = self._style if rng.random() < 0.4 and width > 2 else self._random_style(rng)
@@ -142,9 +149,8 @@ class Search:
                     width += 1 + width // 4
 
     def _random_style(self, rng: np.random.Generator | None) -> Style:
-        rules = self._rules
-        least = max(rules.least_support, rules.min_support if rules.stability == "support" else 0.0, 1e-9)
-        supports = (0.3, 0.6, 1.0) if rules.stability == "none" else (0.6, 0.6, 0.6, 0.8, 1.0)
+        least = max(self._rules.least_support, 1e-9)
+        supports = (0.3, 0.6, 1.0) if self._rules.stability == "none" else (0.6, 0.6, 0.6, 0.8, 1.0)
         orders = [NEAREST_CORNER, NEAREST_CORNER, LOWEST, LOWEST, LOWEST, LOWEST_IN_ROWS, BACK_TO_FRONT]
         if self._kinds.has_stops:
             orders = [BACK_TO_FRONT, BACK_TO_FRONT, BACK_TO_FRONT, LOWEST_IN_ROWS]
@@ -155,19 +161,18 @@ class Search:
 
     def _pack(self, style: Style, width: int, rng: np.random.Generator | None) -> Plan:
         """Once a plan holds every box, a better one needs a lower price or a lower last bin."""
-        types, ceiling, price, favourite, power = self._types, None, None, None, 1.0
+        types, ceiling, price, favourite, power = self._start.order.bin_types, None, None, None, 1.0
         if rng is not None:
             best = self._best
-            if len(best.packed.item) == np.count_nonzero(best.stream.turns):
-                price = best.price()
-                if len(types) == 1 or rng.random() < 0.3:
-                    ceiling = int(best.packed.bin[-1]), _lower_ceiling(best, rng)
+            price = best.price_to_beat()
+            if price is not None and (len(types) == 1 or rng.random() < 0.3):
+                ceiling = int(best.packed.bin[-1]), _lower_ceiling(best, rng)
             if rng.random() < 0.5:
                 favourite = types[int(rng.integers(len(types)))]
             if not self._one_bin:
                 power = rng.uniform(1.0, 1.3)  # large boxes are the hard ones to place later
-        fill = partial(self._fill, style, width, power, ceiling)
-        return bin_after_bin(self._start, types, fill, self._one_bin, favourite, price)
+        fill = partial(self._fill, style, width, power, ceiling, {})
+        return bin_after_bin(self._start, fill, self._one_bin, favourite, price)
 
     def _fill(
         self,
@@ -175,26 +180,29 @@ class Search:
         width: int,
         power: float,
         ceiling: tuple[int, int] | None,  # a bin's number, and its height
+        known: dict[object, Filling],  # a bin that could be filled from the same boxes is filled alike
         bin_type: BinType,
         index: int,
         left: np.ndarray,
     ) -> tuple[np.ndarray, np.ndarray]:
         if self._deadline < math.inf and self._is_time_up():
-            raise _TimeUpError
+            raise TimeoutError
         size = self._start.whole(bin_type.size)
         if ceiling and ceiling[0] == index:
             size[2] = min(size[2], ceiling[1])
         puzzle = self._kinds.puzzle(size, bin_type, index, left, power, self._one_bin)
-        _, kinds, boxes = beam_search(puzzle, self._rules, style, width, self._is_time_up)
+        key = bin_type, size[2], len(puzzle.start_boxes), puzzle.counts.tobytes()
+        if key not in known:
+            known[key] = beam_search(puzzle, self._rules, style, width, self._is_time_up)
+        _, kinds, boxes = known[key]
         return self._kinds.boxes_of(kinds, left), np.hstack([boxes[:, :3], boxes[:, 3:] - boxes[:, :3]])
 
 
 def _sorted(start: Plan) -> Plan:
     items = start.order.items
     rows = sorted(range(len(items)), key=lambda i: _loading_key(items[i]))
-    return start._replace(
-        order=start.order._replace(items=[items[i] for i in rows]), stream=start.stream.take(np.array(rows))
-    )
+    order = start.order._replace(items=[items[i] for i in rows])
+    return start._replace(order=order, stream=start.stream.take(np.array(rows)))
 
 
 def _loading_key(item: Item) -> tuple[object, ...]:
