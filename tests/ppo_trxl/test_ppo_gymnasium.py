@@ -76,7 +76,8 @@ def test_a_killed_run_with_workers_resumes_without_them_to_the_tensors_of_an_unb
 
 def test_an_error_shows_the_users_traceback_and_saves_and_a_changed_environment_restarts(tmp_path, monkeypatch, capsys):
     with pytest.raises(ConnectionResetError) as raised:
-        call(PPO, *WALK, "--env-kwargs", '{"fault": "raises", "after": 150}', "--run-dir", tmp_path)
+        fault = "--env-kwargs", '{"fault": "raises", "after": 150}'
+        call(PPO, *WALK, *fault, "--num-workers", 0, "--run-dir", tmp_path)  # a busy machine would choose workers
     assert raised.traceback[-1].path.name == "own_envs.py"
     assert len(rows(tmp_path)) == 9 == latest(tmp_path)["optimizer/1/count"] / 4
 

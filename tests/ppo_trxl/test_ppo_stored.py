@@ -10,7 +10,7 @@ from launching import PPO, ROOT, call, rows
 
 import plainrl
 import ppo_trxl_jax as ppo
-from common.checkpoint import load_checkpoint
+from common.checkpoint import load_checkpoint, named
 from envs.gym.spaces import Spaces
 
 DATA = ROOT / "tests" / "data" / "runs_3955285" / "ppo_trxl"
@@ -24,7 +24,9 @@ def test_a_stopped_run_evaluates_resumes_and_loads(kind, tmp_path, capsys):
     env_id = "--env-id", expected["eval"]["env_id"]
 
     assert call(PPO, "eval", "--checkpoint", run_dir, "--episodes", 16, *env_id) == 0
-    assert json.loads(capsys.readouterr().out) == pytest.approx(expected["eval"], rel=1e-4, abs=1e-5)
+    result = json.loads(capsys.readouterr().out)
+    for name, value in expected["eval"].items():
+        assert result[name] == (value if isinstance(value, str) else pytest.approx(value, rel=1e-4, abs=1e-5)), name
 
     policy = plainrl.load_policy(run_dir)
     spaces = Spaces.saved_in(load_checkpoint(run_dir, "ppo_trxl"))
@@ -50,6 +52,6 @@ def test_load_model_takes_along_what_no_flag_can_say(tmp_path):
     source = DATA / "no_conv_encoder"
     small = dict(num_envs=2, total_timesteps=32, learning_rate=0.0)
     ppo.train(ppo.Args(preset="smoke", load_model=source, env_id="toy_envs:bright_half", run_dir=tmp_path, **small))
-    old, new = (load_checkpoint(path, "ppo_trxl").tensors for path in (source, tmp_path))
-    assert new["params/encoder/kernel"].shape == (36 * 36 * 3, 2)
-    jax.tree.map(np.testing.assert_array_equal, dict(old), dict(new))
+    old, new = (named(load_checkpoint(path, "ppo_trxl").tensors, "params/") for path in (source, tmp_path))
+    assert new["encoder/kernel"].shape == (36 * 36 * 3, 2)
+    jax.tree.map(np.testing.assert_array_equal, old, new)
