@@ -353,7 +353,7 @@ def from_tensors(shapes: _Tree, tensors: Tensors, prefix: str = "") -> _Tree:
     saved = weights_to_load(named(tensors, prefix), wanted, "use the script and --env-id that it was trained with")
 
     def restore(path: Any, leaf: Any) -> Any:
-        array = saved.get(tensor_name(path), leaf)
+        array: Any = saved.get(tensor_name(path), leaf)
         return array if _is_key(array) or not _is_key(leaf) else jax.random.wrap_key_data(array, dtype=leaf.dtype)
 
     return jax.tree.map_with_path(restore, shapes)

@@ -53,7 +53,7 @@ class StopSignals:
 
 
 def _watch(heard: socket.socket, left: threading.Event, save: Callable[[], None], patience: float) -> None:
-    signals = []
+    signals: list[int] = []
     with heard, suppress(TimeoutError):
         while len(signals) < 2 and (byte := heard.recv(1)):
             if byte[0] in STOP_SIGNALS:

@@ -30,7 +30,7 @@ class Resumable:
     not_saved: ClassVar[tuple[str, ...]] = ()  # attributes that the others determine
 
     def save(self) -> dict[str, np.ndarray]:
-        arrays = {}
+        arrays: dict[str, np.ndarray] = {}
         for name, value in self._fields().items():
             arrays |= _save("params" if name == self.policy else name, value)
         numbers = dict(self._numbers_in_modules())

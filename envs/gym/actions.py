@@ -113,8 +113,10 @@ class ActionFormat:
 
     def sample(self, rng: np.random.Generator, mask: np.ndarray | None = None) -> np.ndarray:
         """Uniform among the allowed entries. As in Gymnasium, a number without bounds is normal."""
-        has_mask = mask is not None and mask.size
-        choices = (mask * (1 + rng.random(self.exists.shape))).argmax(-1) if has_mask else rng.integers(self.counts)
+        if mask is not None and mask.size:
+            choices = (mask * (1 + rng.random(self.exists.shape))).argmax(-1)
+        else:
+            choices = rng.integers(self.counts)
         if not len(self.bounds):
             return choices
         numbers = rng.uniform(-1, 1, len(self.bounds))

@@ -118,7 +118,7 @@ class Adapter:
             require("unexpected keyword" not in str(error) or "reset()" not in str(error), _OLD_RESET)
             raise
         require(isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping), _OLD_RESET)
-        return self._see(*result, has_ended=False)
+        return self._see(result[0], result[1], has_ended=False)
 
     def step(self, action: np.ndarray) -> tuple[Seen, float, bool, bool]:
         """What is seen, the reward, and whether the episode terminated or was truncated. It never resets."""

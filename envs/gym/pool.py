@@ -51,7 +51,7 @@ class _Batch:
         """Of all rows. Gives the reward, terminated and truncated [B, 3], and the numbers in each last info."""
         steps = [adapter.step(action) for adapter, action in zip(self._adapters, actions, strict=True)]
         outcomes = np.array([step[1:] for step in steps], np.float32)
-        ended = outcomes[:, 1:].any(1)
+        ended = outcomes[:, 1:].max(1) > 0
         self._record(is_last=ended[0])
         infos = [self._adapters[row].info_numbers() for row in rows[ended]]
         return stacked([step[0] for step in steps]), outcomes, infos

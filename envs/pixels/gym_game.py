@@ -51,7 +51,9 @@ class GymSpec(GameSpec):
     def spaces(self) -> Spaces:
         facts, old_rules = self.facts, self._setup.old_rules
         observed = any_array(facts.frame_shape, np.uint8) if self.render_frames else facts.observations.space
-        ranges = [[0, 255]] if self.render_frames else [value_range(each) for each in facts.observations.picture_spaces]
+        ranges: list[Any] = [value_range(each) for each in facts.observations.picture_spaces]
+        if self.render_frames:
+            ranges = [[0, 255]]
         if old_rules:
             ranges = [each or [0, 1] for each in ranges[:1]]
         max_steps = facts.declared_limit or (USUAL_STEPS if old_rules else self.step_bound + 1)
@@ -208,11 +210,10 @@ class GymGame(Game):
 
     def _begin(self, seed: int, random_start: bool, patience: int) -> None:
         self._seed, self._history = seed, list[np.ndarray]()
-        if not self._spec.facts.has_history:
+        has_history = self._spec.facts.has_history
+        if self._adapter is None or not has_history:
             self._open(self._spec.render_frames)
-        elif self._adapter is None:
-            self._open(self._spec.render_frames)
-            for _ in range(self.number):
+            for _ in range(self.number if has_history else 0):
                 self._adapter.reset(seed)
         self._seen = self._adapter.reset(seed, None if self._limit == self._spec.max_steps else self._limit)
 

@@ -224,7 +224,7 @@ class TableReader:
             if self._is_training:
                 is_unclear = guess in ("quantity", "weight", "upright")
             else:
-                is_unclear = guess or not _is_free_text(title, cells, table.rows)
+                is_unclear = bool(guess) or not _is_free_text(title, cells, table.rows)
             if is_unclear:
                 unclear[title] = guess if guess and not words & {"total", "per"} else "ignore"
         if unclear:

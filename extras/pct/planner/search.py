@@ -128,7 +128,8 @@ class Search:
 
         with suppress(TimeoutError):
             for name, choose in choosers.items():
-                self._offer(*finish([start], name, choose, tick))
+                (plan,) = finish([start], name, choose, tick)
+                self._offer(plan)
                 finished, boxes = finished + 1, 0
         return finished == len(choosers)
 
