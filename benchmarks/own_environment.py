@@ -1,6 +1,7 @@
 """PPO's figures on Gymnasium tasks, in benchmarks/README.md. Each prints one JSON object.
 
 python benchmarks/own_environment.py learn --task lunar-lander --folder runs/gym
+python benchmarks/own_environment.py early --task aim
 python benchmarks/own_environment.py curves --folder runs/gym --out curves.png
 python benchmarks/own_environment.py speed --env-id CartPole-v1
 
@@ -12,37 +13,91 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import gymnasium
 import numpy as np
 import tyro
 
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
 _SCRIPT = [sys.executable, str(Path(__file__).parents[1] / "ppo_trxl_jax.py")]
+_LONG_RUN = "--num-steps 64 --adam-eps 1e-5"  # the tasks that have flags of their own were tuned with these
+_MEMORY = f"{_LONG_RUN} --num-minibatches 4 --learning-rate 1e-3 --gae-lambda 0.95 --window-grad 32"
 _POPGYM = (
-    "--env-id popgym:popgym-RepeatPreviousMedium-v0 --window-grad 32 --gamma 0 "
+    f"--env-id popgym:popgym-RepeatPreviousMedium-v0 {_MEMORY} --gamma 0 "
     "--ent-coef 0.05 --final-ent-coef 0 --update-epochs 2"
 )
 _MINIGRID = (
-    "--env-id benchmarks.minigrid_memory:make --total-timesteps 2e6 --window-grad 32 --ent-coef 0.02 "
+    f"--env-id benchmarks.minigrid_memory:make {_MEMORY} --total-timesteps 2e6 --ent-coef 0.02 "
     "--gating-bias 0 --num-heads 4"
 )
 _TASKS = {  # the flags beside --preset gym
     "cartpole": "--env-id CartPole-v1 --total-timesteps 2e5",
     "lunar-lander": "--env-id LunarLander-v3",
     "half-cheetah": (
-        "--env-id HalfCheetah-v5 --window-mem 0 --ent-coef 0 --num-minibatches 8 "
-        "--gamma 0.98 --gae-lambda 0.9 --learning-rate 5e-4 --initial-std 0.4"
+        f"--env-id HalfCheetah-v5 {_LONG_RUN} --window-mem 0 --ent-coef 0 "
+        "--gamma 0.98 --learning-rate 5e-4 --initial-std 0.4"
     ),
     "minigrid": f"{_MINIGRID} --window-mem 32",
     "minigrid-no-memory": f"{_MINIGRID} --window-mem 0",
     "popgym": f"{_POPGYM} --window-mem 32 --num-heads 8 --gating-bias 0",
     "popgym-rnn": f"{_POPGYM} --seq-model rnn",
 }
+_EARLY_TASKS = {
+    "aim": "benchmarks.own_environment:Aim",
+    "pendulum": "Pendulum-v1",
+    "lunar-lander": "LunarLander-v3",
+    "lunar-lander-continuous": "LunarLanderContinuous-v3",
+    "half-cheetah": "HalfCheetah-v5",
+}
 _TITLES = {
     "benchmarks.minigrid_memory:make": "MiniGrid-MemoryS9",
     "popgym:popgym-RepeatPreviousMedium-v0": "RepeatPreviousMedium",
 }
+
+
+class Aim(gymnasium.Env):
+    """Point at the spot that is shown, eight times. The best return is 0, and always the middle gives -6.4."""
+
+    observation_space = gymnasium.spaces.Box(-0.8, 0.8, (2,))
+    action_space = gymnasium.spaces.Box(-1, 1, (2,))
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
+        super().reset(seed=seed)
+        self.age = 0
+        return self._new_spot(), {}
+
+    def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+        miss = float(np.abs(action - self.spot).sum())
+        self.age += 1
+        return self._new_spot(), -miss, self.age == 8, False, {}
+
+    def _new_spot(self) -> np.ndarray:
+        self.spot = self.np_random.uniform(-0.8, 0.8, 2).astype(np.float32)
+        return self.spot
+
+
+def early(task: str, seeds: tuple[int, ...] = (0, 1, 2), episodes: int = 20) -> dict[str, Any]:
+    """The preset alone, after 1e5 steps: held-out returns, and the CPU seconds of training with its compilation."""
+    import ppo_trxl_jax as ppo
+
+    results = {}
+    for seed in seeds:
+        with tempfile.TemporaryDirectory() as folder:
+            flags: dict[str, Any] = dict(env_id=_EARLY_TASKS[task], total_timesteps=100_000, seed=seed)
+            began = time.process_time()
+            ppo.train(ppo.Args(preset="gym", num_workers=0, run_dir=Path(folder), **flags))  # no CPU time goes unseen
+            seconds = time.process_time() - began
+            held_out = partial(ppo.EvalArgs, checkpoint=Path(folder, "checkpoints/latest.safetensors"), num_workers=0)
+            results[f"seed {seed}"] = {
+                "cpu_seconds": seconds,
+                "sampled": ppo.evaluate(held_out(episodes=episodes, policy="trained"))["score"],
+                "greedy": ppo.evaluate(held_out(episodes=episodes, policy="greedy"))["score"],
+            }
+    return {task: results}
 
 
 def learn(task: str, folder: Path, seeds: tuple[int, ...] = (0, 1, 2), episodes: int = 100) -> dict[str, Any]:
@@ -88,7 +143,7 @@ def curves(folder: Path, out: Path) -> dict[str, Any]:
 
 
 def speed(env_id: str, iterations: int = 12, repeats: int = 3) -> dict[str, Any]:
-    """Steps per second of --seq-model rnn and of sb3-contrib's RecurrentPPO, alternately, at the gym preset's sizes.
+    """Steps per second of --seq-model rnn and of sb3-contrib's RecurrentPPO, alternately, at the same sizes.
 
     Both have 32 environments, 64 steps, 4 epochs of 4 minibatches, one recurrent layer of 64 that actor and critic
     share, heads of 64 x 64, and normalisation. RecurrentPPO offers only an LSTM, and backpropagates through the whole
@@ -97,7 +152,8 @@ def speed(env_id: str, iterations: int = 12, repeats: int = 3) -> dict[str, Any]
     rates: dict[str, list[int]] = {"ours": [], "sb3": []}
     for _ in range(repeats):
         with tempfile.TemporaryDirectory() as folder:
-            flags = f"--preset gym --seq-model rnn --window-grad 64 --total-timesteps {2048 * (1 + iterations)}"
+            sizes = "--num-steps 64 --window-grad 64 --num-minibatches 4"
+            flags = f"--preset gym --seq-model rnn {sizes} --total-timesteps {2048 * (1 + iterations)}"
             subprocess.run([*_SCRIPT, *flags.split(), "--env-id", env_id, "--run-dir", folder], check=True)
             rows = [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
         rates["ours"].append(round(2048 * iterations / (rows[-1]["seconds"] - rows[0]["seconds"])))
@@ -122,4 +178,5 @@ def _sb3_seconds(env_id: str, iterations: int) -> float:
 
 
 if __name__ == "__main__":
-    print(json.dumps(tyro.extras.subcommand_cli_from_dict({"learn": learn, "curves": curves, "speed": speed})))
+    commands: dict[str, Any] = {"learn": learn, "early": early, "curves": curves, "speed": speed}
+    print(json.dumps(tyro.extras.subcommand_cli_from_dict(commands)))
