@@ -24,8 +24,8 @@ import tyro
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 _SCRIPT = [sys.executable, str(Path(__file__).parents[1] / "ppo_trxl_jax.py")]
-_LONG_RUN = "--num-steps 64 --adam-eps 1e-5"  # the tasks that have flags of their own were tuned with these
-_MEMORY = f"{_LONG_RUN} --num-minibatches 4 --learning-rate 1e-3 --gae-lambda 0.95 --window-grad 32"
+_LONG_RUN = "--num-envs 32 --adam-eps 1e-5"  # the tasks that have flags of their own were tuned with these
+_MEMORY = f"{_LONG_RUN} --num-minibatches 4 --learning-rate 1e-3 --window-grad 32"
 _POPGYM = (
     f"--env-id popgym:popgym-RepeatPreviousMedium-v0 {_MEMORY} --gamma 0 "
     "--ent-coef 0.05 --final-ent-coef 0 --update-epochs 2"
@@ -39,7 +39,7 @@ _TASKS = {  # the flags beside --preset gym
     "lunar-lander": "--env-id LunarLander-v3",
     "half-cheetah": (
         f"--env-id HalfCheetah-v5 {_LONG_RUN} --window-mem 0 --ent-coef 0 "
-        "--gamma 0.98 --learning-rate 5e-4 --initial-std 0.4"
+        "--gamma 0.98 --gae-lambda 0.9 --learning-rate 5e-4 --initial-std 0.4"
     ),
     "minigrid": f"{_MINIGRID} --window-mem 32",
     "minigrid-no-memory": f"{_MINIGRID} --window-mem 0",
@@ -152,7 +152,7 @@ def speed(env_id: str, iterations: int = 12, repeats: int = 3) -> dict[str, Any]
     rates: dict[str, list[int]] = {"ours": [], "sb3": []}
     for _ in range(repeats):
         with tempfile.TemporaryDirectory() as folder:
-            sizes = "--num-steps 64 --window-grad 64 --num-minibatches 4"
+            sizes = "--num-envs 32 --window-grad 64 --num-minibatches 4"
             flags = f"--preset gym --seq-model rnn {sizes} --total-timesteps {2048 * (1 + iterations)}"
             subprocess.run([*_SCRIPT, *flags.split(), "--env-id", env_id, "--run-dir", folder], check=True)
             rows = [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
