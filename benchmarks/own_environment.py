@@ -24,21 +24,19 @@ import tyro
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 _SCRIPT = [sys.executable, str(Path(__file__).parents[1] / "ppo_trxl_jax.py")]
-_LONG_RUN = "--num-envs 32 --adam-eps 1e-5"  # the tasks that have flags of their own were tuned with these
-_MEMORY = f"{_LONG_RUN} --num-minibatches 4 --learning-rate 1e-3 --window-grad 32"
 _POPGYM = (
-    f"--env-id popgym:popgym-RepeatPreviousMedium-v0 {_MEMORY} --gamma 0 "
+    "--env-id popgym:popgym-RepeatPreviousMedium-v0 --window-grad 32 --gamma 0 "
     "--ent-coef 0.05 --final-ent-coef 0 --update-epochs 2"
 )
 _MINIGRID = (
-    f"--env-id benchmarks.minigrid_memory:make {_MEMORY} --total-timesteps 2e6 --ent-coef 0.02 "
+    "--env-id benchmarks.minigrid_memory:make --total-timesteps 2e6 --window-grad 32 --ent-coef 0.02 "
     "--gating-bias 0 --num-heads 4"
 )
 _TASKS = {  # the flags beside --preset gym
     "cartpole": "--env-id CartPole-v1 --total-timesteps 2e5",
     "lunar-lander": "--env-id LunarLander-v3",
     "half-cheetah": (
-        f"--env-id HalfCheetah-v5 {_LONG_RUN} --window-mem 0 --ent-coef 0 "
+        "--env-id HalfCheetah-v5 --window-mem 0 --ent-coef 0 --num-minibatches 8 "
         "--gamma 0.98 --gae-lambda 0.9 --learning-rate 5e-4 --initial-std 0.4"
     ),
     "minigrid": f"{_MINIGRID} --window-mem 32",
@@ -143,7 +141,7 @@ def curves(folder: Path, out: Path) -> dict[str, Any]:
 
 
 def speed(env_id: str, iterations: int = 12, repeats: int = 3) -> dict[str, Any]:
-    """Steps per second of --seq-model rnn and of sb3-contrib's RecurrentPPO, alternately, at the same sizes.
+    """Steps per second of --seq-model rnn and of sb3-contrib's RecurrentPPO, alternately, at the gym preset's sizes.
 
     Both have 32 environments, 64 steps, 4 epochs of 4 minibatches, one recurrent layer of 64 that actor and critic
     share, heads of 64 x 64, and normalisation. RecurrentPPO offers only an LSTM, and backpropagates through the whole
@@ -152,8 +150,7 @@ def speed(env_id: str, iterations: int = 12, repeats: int = 3) -> dict[str, Any]
     rates: dict[str, list[int]] = {"ours": [], "sb3": []}
     for _ in range(repeats):
         with tempfile.TemporaryDirectory() as folder:
-            sizes = "--num-envs 32 --window-grad 64 --num-minibatches 4"
-            flags = f"--preset gym --seq-model rnn {sizes} --total-timesteps {2048 * (1 + iterations)}"
+            flags = f"--preset gym --seq-model rnn --window-grad 64 --total-timesteps {2048 * (1 + iterations)}"
             subprocess.run([*_SCRIPT, *flags.split(), "--env-id", env_id, "--run-dir", folder], check=True)
             rows = [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
         rates["ours"].append(round(2048 * iterations / (rows[-1]["seconds"] - rows[0]["seconds"])))
