@@ -38,5 +38,6 @@ def pytest_collection_modifyitems(items):
         "test_flags",
         "test_ppo_command",
         "test_mapf_ray",
+        "test_release",
     )
     items.sort(key=lambda item: (*slow, item.path.stem).index(item.path.stem))
