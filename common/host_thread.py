@@ -21,12 +21,14 @@ class HostThread:
             _answer(work, outcome)
             requests.put(None)
 
-        threading.Thread(target=do_work, daemon=True).start()
+        worker = threading.Thread(target=do_work, daemon=True)
+        worker.start()
         try:
             while request := requests.get():
                 _answer(*request)
         finally:
             self._requests = None
+        worker.join()  # a thread that frees a framework's arrays while Python exits aborts it
         return _result(outcome)
 
     def call(self, function: Callable[[], Any]) -> Any:

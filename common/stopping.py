@@ -33,11 +33,15 @@ class StopSignals:
                         undo.callback(signal.signal, number, self._earlier_handlers[number])
                 # A handler waits until the main thread runs Python again. This socket hears of a signal at once.
                 heard, told = socket.socketpair()
+                undo.enter_context(heard)
                 undo.enter_context(told).setblocking(False)
-                undo.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(told.fileno(), warn_on_full_buffer=False))
                 left = threading.Event()
+                watcher = threading.Thread(target=_watch, args=(heard, left, save, patience), daemon=True)
+                watcher.start()
+                undo.callback(watcher.join)  # a thread that frees a framework's arrays while Python exits aborts it
+                undo.callback(told.shutdown, socket.SHUT_WR)
                 undo.callback(left.set)
-                threading.Thread(target=_watch, args=(heard, left, save, patience), daemon=True).start()
+                undo.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(told.fileno(), warn_on_full_buffer=False))
             yield
 
     @contextmanager
@@ -54,7 +58,7 @@ class StopSignals:
 
 def _watch(heard: socket.socket, left: threading.Event, save: Callable[[], None], patience: float) -> None:
     signals: list[int] = []
-    with heard, suppress(TimeoutError):
+    with suppress(TimeoutError):
         while len(signals) < 2 and (byte := heard.recv(1)):
             if byte[0] in STOP_SIGNALS:
                 signals.append(byte[0])

@@ -110,7 +110,7 @@ def test_a_cue_in_a_picture_is_recalled_under_a_mask(tmp_path, capsys):
     flags = dict(seq_model="rnn", reward_scale=0.01, num_steps=6, batch_size=32, epochs=16)
     result = trained(tmp_path, "own_envs:Recall", **flags)
     assert result["info/score/right"] > 1.9  # of 2; chance gets 1
-    assert "text is left out" in capsys.readouterr().err
+    assert "is text, and is left out" in capsys.readouterr().err
     assert np.load(tmp_path / "replay" / "000000009.npz")["pictures_0"].dtype == np.uint8
 
 

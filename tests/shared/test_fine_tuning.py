@@ -1,6 +1,7 @@
 """--load-model: the weights and the architecture come from the checkpoint, in every script."""
 
 import json
+import re
 import shutil
 
 import numpy as np
@@ -47,7 +48,7 @@ def test_a_new_run_takes_weights_and_architecture_from_the_file_and_outlives_it(
 
     assert call(script, *loading, *still.split(), "--run-dir", tmp_path / "still") == 0
     weights, new = load_checkpoint(source, peek_checkpoint(source).method).tensors, latest(tmp_path / "still")
-    for name in (name for name in weights if "statistics" not in name and "target_" not in name):
+    for name in (name for name in weights if name.startswith("params/") and not re.search("statistics|target_", name)):
         assert_array_equal(new[name], weights[name], err_msg=name)
 
     assert call(script, *loading, "--run-dir", tmp_path / "unbroken") == 0

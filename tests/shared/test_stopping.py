@@ -1,8 +1,10 @@
 """A run whose iteration hangs, even outside Python, is saved and ended by a second Ctrl-C or soon after SIGTERM."""
 
 import signal
+import threading
 import time
 
+import counting
 import psutil
 import pytest
 from launching import ROOT, assert_all_end, latest, running, wait_for_rows
@@ -20,6 +22,12 @@ def hang(state):
 simulator = subprocess.Popen(["sleep", "600"])
 train(Args(run_dir=sys.argv[1]), hang)
 """
+
+
+def test_no_thread_of_a_run_outlives_it(tmp_path):
+    """One that held the last reference to JAX's arrays would abort the process at its exit."""
+    counting.train(counting.Args(run_dir=tmp_path))
+    assert not [thread for thread in threading.enumerate() if "_watch" in thread.name]
 
 
 @pytest.mark.skipif(not psutil.LINUX, reason="it hangs in glibc")
