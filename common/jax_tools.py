@@ -174,7 +174,7 @@ def data_parallel(
 
         @functools.wraps(function)
         def call(static: Any, *arguments: Any) -> Any:
-            if jax.config.values["jax_disable_jit"]:
+            if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
                 return run_by(static, lambda: _run_uncompiled(functools.partial(function, static, *arguments)))
             meshes = (leaf.sharding.mesh for leaf in jax.tree.leaves(arguments) if _is_on_mesh(leaf))
             mesh = next(meshes, None) or Mesh(jax.local_devices()[:1], (AXIS,))

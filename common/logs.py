@@ -115,7 +115,9 @@ class MetricsLog:
         _drop_rows_after(run_dir, step)
         self.checksum = _checksum(row for row in read_metrics(run_dir) if row["step"] <= step)
         self._file = (run_dir / _NAME).open("ab")
-        self._board = _import_tensorboardx().SummaryWriter(
+        tensorboardx = _import_tensorboardx()
+        self._summaries = tensorboardx.summary
+        self._board = tensorboardx.SummaryWriter(
             str(run_dir.absolute()),  # a relative path might be taken for a cloud's address
             purge_step=step + 1,
             filename_suffix=f".{time.time_ns()}",  # two launches may fall into one second
@@ -128,10 +130,12 @@ class MetricsLog:
         self._file.write(json.dumps(row).encode() + b"\n")
         self._file.flush()
         histograms = defaultdict(list)  # "histograms/name/0", "histograms/name/1", ... are the bars of one
+        scalars = self._summaries.Summary()  # an event for each would slow a quick iteration
         for tag, value in metrics.items():
-            self._board.add_scalar(tag, value, step)
+            scalars.MergeFrom(self._summaries.scalar(tag, value))
             if tag.startswith("histograms/"):
                 histograms[tag.rpartition("/")[0]].append(value)
+        self._board.file_writer.add_summary(scalars, step)
         for tag, bars in histograms.items():
             edges = range(1, len(bars) + 1)
             self._board.add_histogram_raw(tag, 0, len(bars), sum(bars), 0, 0, edges, bars, step)
