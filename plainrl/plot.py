@@ -17,8 +17,6 @@ from plainrl.compare.figure import Curve, save_figure
 from plainrl.compare.groups import make_groups
 from plainrl.compare.runs import RunRecord, missing_metric, read_run
 
-__all__ = ["PlotArgs", "main", "plot"]
-
 _STATISTICS = {
     "mean": (estimates.mean, "Mean over n runs, with Student's 95% interval"),
     "iqm": (estimates.interquartile_mean, "Interquartile mean over n runs, with a 95% interval"),

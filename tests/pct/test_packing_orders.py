@@ -1,4 +1,4 @@
-"""Ordinary files give the right plan under the default flags, or a refusal with the line and the cure."""
+"""Ordinary files give the right plan under the default flags, or a refusal with the line and the remedy."""
 
 import csv
 import json
