@@ -161,7 +161,9 @@ class ObservationFormat:
     def encode(self, observation: Any, row: int | None = None) -> tuple[np.ndarray, list[np.ndarray]]:
         """The vector and the pictures, as new arrays; of a batch, those of one `row`. Refuse what does not fit."""
         parts = [entry.read_flat(observation, row) for entry in self._vectors]
-        values = np.concatenate(parts or [np.zeros(0)], dtype=np.float32) if len(parts) != 1 else parts[0].astype(np.float32)
+        values = (
+            np.concatenate(parts or [np.zeros(0)], dtype=np.float32) if len(parts) != 1 else parts[0].astype(np.float32)
+        )
         if not self._pictures:
             return values, []
         pictures = [as_picture(entry.read(observation, row)) for entry in self._pictures]
