@@ -75,7 +75,7 @@ def with_saved_flags(args: _Args) -> _Args:
     if _waits_for_saved_flags(args):
         _say_if_new(given)
     defaults = _defaults(type(args), given)
-    return dataclasses.replace(args, **_class_defaults(type(args)) | defaults | given)
+    return dataclasses.replace(args, **flags.class_defaults(type(args)) | defaults | given)
 
 
 def _say_if_new(given: Values) -> None:
@@ -94,12 +94,7 @@ def _given(args: RunArgs) -> dict[str, Any]:
 
 def _waits_for_saved_flags(args: RunArgs) -> bool:
     names_a_file = args.resume or any(getattr(args, name, None) for name in LOAD_FLAGS)
-    return names_a_file and not _given(args).keys() >= _class_defaults(type(args)).keys()
-
-
-def _class_defaults(args_type: type[RunArgs]) -> dict[str, Any]:
-    fields = dataclasses.fields(args_type)
-    return {field.name: field.default for field in fields if field.default is not dataclasses.MISSING}
+    return names_a_file and not _given(args).keys() >= flags.class_defaults(type(args)).keys()
 
 
 def _defaults(args_type: type[RunArgs], given: Values) -> dict[str, Any]:
@@ -111,7 +106,7 @@ def _defaults(args_type: type[RunArgs], given: Values) -> dict[str, Any]:
     resumed = saved_settings(run_dir, args_type.method) if run_dir else {}
     saved = loaded | flags.without_launch_flags(args_type, resumed)
 
-    values = _class_defaults(args_type) | preset | saved | dict(given)
+    values = flags.class_defaults(args_type) | preset | saved | dict(given)
     env_id = values.get("env_id")
     env_kwargs = flags.json_object("env_kwargs", values.get("env_kwargs"))
     if "env_id" in given or "env_id" not in saved:
@@ -272,7 +267,7 @@ def _strict_json(result: Values) -> str:
 def command_with_lower_learning_rates(args: RunArgs, run_dir: Path) -> str:
     """For a new run like this one. Each learning rate is its preset's or a tenth of its own, if that is lower."""
     settings = args.to_settings() | {"resume": False}
-    usual = dict.fromkeys(settings) | _class_defaults(type(args)) | _defaults(type(args), settings)
+    usual = dict.fromkeys(settings) | flags.class_defaults(type(args)) | _defaults(type(args), settings)
     usual["preset"] = "paper"
     for name, rate in settings.items():
         if name.endswith("learning_rate") and rate:

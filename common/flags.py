@@ -307,8 +307,13 @@ class RunArgs(Flags):
             require(is_usable, f"the saved {flag(name)} is {json.dumps(value, default=str)}, which is of another type")
         values = without_launch_flags(cls, settings) | changes
         trust.require_typed(values.get("env_id"), json_object("env_kwargs", values.get("env_kwargs")))
-        defaults = {name: field.default for name, field in fields.items() if field.default is not dataclasses.MISSING}
-        return cls(**defaults | cls.preset_for(values.get("preset", "paper"), values.get("env_id")) | values)
+        preset = cls.preset_for(values.get("preset", "paper"), values.get("env_id"))
+        return cls(**class_defaults(cls) | preset | values)
+
+
+def class_defaults(args_type: type[RunArgs]) -> dict[str, Any]:
+    fields = dataclasses.fields(args_type)
+    return {field.name: field.default for field in fields if field.default is not dataclasses.MISSING}
 
 
 def without_launch_flags(args_type: type[RunArgs], settings: Mapping[str, Any]) -> dict[str, Any]:

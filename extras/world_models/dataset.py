@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from common.checkpoint import Tensors
 from common.mpi_tools import RankPool
+from common.run import not_exact
 from extras.world_models.agent_parts import digest_of
 from extras.world_models.episodes import EpisodeFiles, Kind
 from extras.world_models.seeds import make_rng
@@ -163,7 +164,7 @@ class Dataset:
         if exact:
             self._run.say(f"warning: {news}")
         else:
-            self._run.not_exact(f"{news}, by the agent as it is now")
+            not_exact(f"{news}, by the agent as it is now")
 
 
 def first_collected(args: Any) -> int:

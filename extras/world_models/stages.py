@@ -10,7 +10,7 @@ import torch
 from common import machine
 from common.checkpoint import Tensors
 from common.errors import require
-from common.run import OnIteration, Run, not_exact
+from common.run import OnIteration, Run
 from common.torch_tools import pick_device, threads
 from extras.world_models.seeds import make_rng
 
@@ -101,7 +101,6 @@ class StagedRun:
         self.say = run.say
         self.tick = run.tick
         self.record = run.record
-        self.not_exact = not_exact
         self.add_picture = run.add_picture
         self.begin_stage = run.begin_stage
 
