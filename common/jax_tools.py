@@ -1,25 +1,28 @@
 """The launcher for JAX: devices and processes, data-parallel compilation, and trees of arrays in checkpoints."""
 
 import functools
+import importlib
 import os
 import re
+import socket
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Annotated, Any, TypeVar
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental import io_callback, multihost_utils
-from jax.experimental.buffer_callback import buffer_callback
+from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from common import machine
 from common.checkpoint import Tensors, named, weights_to_load
 from common.errors import require
 from common.flags import Count, Device, LaunchFlags, Range, RunArgs, Size, require_multiple
+from common.jax_compiler import compile_for
 from common.machine import check_device
 from common.run import compiling
 
@@ -34,8 +37,6 @@ Sharded = Annotated[_Tree, "Sharded"]  # marks a field of a state for `put_on_me
 
 # By default XLA aborts if a CPU device waits a minute for another. It reads this only from the environment.
 _PATIENCE = "--xla_cpu_collective_call_terminate_timeout_seconds=1000000"
-# That pass would move work out of loops that mostly run no turn, such as the resets', and so do it on every step.
-_COMPILER_OPTIONS: dict[str, Any] = {"xla_disable_hlo_passes": "while-loop-invariant-code-motion"}
 
 _on_compile: ContextVar[Callable[[Any], None]] = ContextVar("on_compile", default=lambda program: None)
 
@@ -69,7 +70,7 @@ class DeviceArgs(_ProcessArgs, RunArgs):
 
     @property
     def micro_batch_steps(self) -> int:
-        return self.chunk_steps or (512 if jax.default_backend() == "cpu" else 16_384)
+        return self.chunk_steps or (512 if backend() == "cpu" else 16_384)
 
 
 def start_jax(device: Device, cpu_devices: int | None = None, args: DeviceArgs | None = None) -> None:
@@ -88,14 +89,43 @@ def start_jax(device: Device, cpu_devices: int | None = None, args: DeviceArgs |
     if device == "cpu":
         jax.config.update("jax_platforms", "cpu")
     if args is not None and args.coordinator and not jax.distributed.is_initialized():
-        jax.distributed.initialize(
-            args.coordinator,
-            args.num_processes,
-            args.process_id,
-            coordinator_bind_address=args.coordinator,
-            cluster_detection_method="deactivate",
-        )
-    check_device(device, jax.default_backend(), "JAX")
+        _join_job(args.coordinator, args.num_processes, args.process_id)
+    check_device(device, backend(), "JAX")
+
+
+def _join_job(coordinator: str, num_processes: int, process_id: int) -> None:
+    """Gloo would listen on the host name's address. It gets the one by which this process reaches the coordinator."""
+    jax.distributed.initialize(
+        coordinator,
+        num_processes,
+        process_id,
+        coordinator_bind_address=coordinator,
+        cluster_detection_method="deactivate",
+    )
+    host, _, port = coordinator.rpartition(":")
+    with socket.create_connection((host.strip("[]"), int(port))) as connection:
+        own_address = connection.getsockname()[0]
+    bindings = importlib.import_module("jaxlib._jax")  # JAX has no setting for it
+    bound = functools.partial(bindings.make_gloo_tcp_collectives, hostname=own_address)
+    with mock.patch.object(bindings, "make_gloo_tcp_collectives", bound):
+        jax.devices()
+
+
+def backend() -> str:
+    """The kind of device that computes."""
+    chosen = jax.default_device.value
+    return getattr(chosen, "platform", chosen) or jax.default_backend()
+
+
+@contextmanager
+def computing_on_cpu() -> Iterator[None]:
+    """Like `jax.default_device("cpu")`, but for all threads."""
+    before = jax.default_device.value
+    jax.config.update("jax_default_device", "cpu")
+    try:
+        yield
+    finally:
+        jax.config.update("jax_default_device", before)
 
 
 def _cpu_devices() -> int:
@@ -109,14 +139,15 @@ def make_mesh(args: DeviceArgs, minibatch_envs: int) -> Mesh:
     wanted = (args.num_devices or 0) // processes
     cores = _cpu_devices() if processes == 1 else 1  # hosts may differ in theirs
     start_jax(args.device, max(wanted, cores), args)
-    present = jax.local_device_count()
+    present = jax.local_device_count(backend())
     if jax.config.values["jax_disable_jit"]:
         require(processes == 1, "JAX_DISABLE_JIT runs on one device: unset it, or drop --num-processes")
         wanted = 1
     each = wanted or largest_divisor(minibatch_envs // processes, present)
     too_many = f"--num-devices {args.num_devices} is more than the {jax.device_count()} present: lower it"
     require(each <= present, too_many)
-    return Mesh([device for process in range(processes) for device in jax.local_devices(process)[:each]], (AXIS,))
+    devices = [device for process in range(processes) for device in jax.local_devices(process, backend())[:each]]
+    return Mesh(devices, (AXIS,))
 
 
 def largest_divisor(number: int, limit: int) -> int:
@@ -177,7 +208,7 @@ def data_parallel(
             if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
                 return run_by(static, lambda: _run_uncompiled(functools.partial(function, static, *arguments)))
             meshes = (leaf.sharding.mesh for leaf in jax.tree.leaves(arguments) if _is_on_mesh(leaf))
-            mesh = next(meshes, None) or Mesh(jax.local_devices()[:1], (AXIS,))
+            mesh = next(meshes, None) or Mesh(jax.local_devices(backend=backend())[:1], (AXIS,))
             slot = slot_for(static, mesh)
             if not slot:
                 with compiling():
@@ -206,7 +237,7 @@ def _compile(function: Any, arguments: Any, mesh: Mesh, outputs: Any, donate: in
     in_shardings, out_shardings = jax.tree.map(functools.partial(NamedSharding, mesh), (inputs, outputs))
     donated = () if donate is None else donate - 1  # the static argument is gone
     jitted = jax.jit(on_mesh, in_shardings=in_shardings, out_shardings=out_shardings, donate_argnums=donated)
-    return jitted.lower(*arguments).compile(_COMPILER_OPTIONS)
+    return compile_for(mesh.devices.flat[0].platform, jitted, arguments)
 
 
 def _run_uncompiled(function: Callable[[], _Tree]) -> _Tree:
@@ -279,41 +310,6 @@ def mean_gradient(
         gradient, metrics = jax.lax.scan(add, jax.tree.map(jnp.zeros_like, params), micro_batches)
     gradient, means = jax.lax.pmean((gradient, jax.tree.map(jnp.mean, metrics)), AXIS)
     return gradient, means | {name: jax.lax.pmax(metrics[name].max(), AXIS) for name in maxima}
-
-
-# ---------------------------------------------------------------------------------------- calls back into Python
-
-
-def call_host(function: Callable[..., Any], shapes: Any, *arguments: jax.Array) -> Any:
-    """Call a NumPy function, which may have side effects, from compiled code. Its result is a tree like `shapes`."""
-    if jax.default_backend() != "cpu":
-        return io_callback(lambda *arrays: function(*map(np.asarray, arrays)), shapes, *arguments)
-
-    def in_place(_: Any, outputs: Any, *buffers: Any) -> None:
-        """A CPU's buffers can be read and written directly, which is several times faster than `io_callback`."""
-        results = function(*(np.asarray(buffer).copy() for buffer in buffers))
-        for output, result in zip(jax.tree.leaves(outputs), jax.tree.leaves(results), strict=True):
-            np.asarray(output)[...] = result
-
-    return buffer_callback(in_place, shapes, has_side_effect=True)(*arguments)
-
-
-def update_on_host(function: Callable[..., None], updated: tuple[jax.Array, ...], *arguments: jax.Array) -> Any:
-    """Let a NumPy function of (*updated, *arguments) change the `updated` arrays. A CPU does not copy them."""
-
-    def on_copies(*arrays: Any) -> tuple[np.ndarray, ...]:
-        copies = tuple(map(np.array, arrays))
-        function(*copies)
-        return copies[: len(updated)]
-
-    def in_place(_: Any, outputs: Any, *inputs: Any) -> None:
-        others = (np.asarray(buffer).copy() for buffer in inputs[len(updated) :])
-        function(*map(np.asarray, outputs), *others)
-
-    if jax.default_backend() != "cpu":
-        return io_callback(on_copies, updated, *updated, *arguments)
-    aliases = {index: index for index in range(len(updated))}
-    return buffer_callback(in_place, updated, input_output_aliases=aliases)(*updated, *arguments)
 
 
 # ---------------------------------------------------------------------------------------------------- checkpoints

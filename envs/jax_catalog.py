@@ -12,6 +12,7 @@ import numpy as np
 
 from common.errors import import_optional, require, users_code
 from common.flags import Needs
+from common.jax_tools import backend
 from envs.craftax_games import GAMES, craftax_game
 from envs.gym.adapter import Setup
 from envs.gym.formats import as_picture, picture_shape
@@ -53,7 +54,7 @@ def make_env(
         one_kind = sum(kind is not None for kind in (env.num_actions, env.action_bounds, env.action_counts)) == 1
         require(one_kind and env.action_size > 0, f"--env-id {env_id} must give either num_actions or action_bounds")
         env = env if flatten_pictures else _with_pictures(env)
-    if prefer_numba and env_id == _CRAFTAX and not name.kwargs:
+    if prefer_numba and env_id == _CRAFTAX and not name.kwargs and backend() == "cpu":
         from envs.craftax_port.env import ported
 
         env = ported(env)

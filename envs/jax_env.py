@@ -16,6 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from common.errors import require, users_code
+from common.jax_tools import backend
 from common.logs import mean_and_error
 from envs.packed import Observation, pack, unpack
 
@@ -150,9 +151,11 @@ class JaxEnv:
     def reset_batch(self, episodes: "Episodes", keys: jax.Array, batch: int | None) -> "Episodes":
         """New observations and states where `ended`, made `batch` at a time."""
         count = len(episodes.ended)
-        on_cpu = jax.default_backend() == "cpu"
+        on_cpu = backend() == "cpu"
+        if batch is None and episodes.next_world is not None:
+            return _enter_next_worlds(self, episodes, keys)
         if batch is None:  # a CPU pays for each world, an accelerator mostly for each call
-            batch = count if not self.costly_reset else 1 if on_cpu else max(1, count // 16)
+            batch = 1 if on_cpu and self.costly_reset else count
 
         def reset_some(episodes: Episodes) -> Episodes:
             (due,) = jnp.nonzero(episodes.ended, size=min(batch, count), fill_value=count)  # padding is dropped below
@@ -163,10 +166,8 @@ class JaxEnv:
             ended = episodes.ended.at[due].set(False, mode="drop")
             return episodes._replace(observation=observation, state=state, ended=ended)
 
-        if not on_cpu:  # there each test of a loop's condition waits for the host, so the first batch is made unasked
-            episodes = reset_some(episodes)
-            if batch >= count:
-                return episodes
+        if batch >= count and not (on_cpu or self.costly_reset):  # cheaper than to wait for the loop's condition
+            return reset_some(episodes)
         return jax.lax.while_loop(lambda episodes: episodes.ended.any(), reset_some, episodes)
 
     def step_batch(self, episodes: "Episodes", action: jax.Array) -> Step:
@@ -279,6 +280,7 @@ class Episodes(NamedTuple):
     ended: jax.Array  # [B] bool: waiting for `reset_ended`
     observation: Observation
     state: Any
+    next_world: Any = None  # within a compiled loop, see `with_next_worlds`: its key, and its observation and state
 
     def keys(self, purpose: int) -> jax.Array:  # [B, 2]
         """This step's keys. Purposes 0 and 1 reset and step the environment, and 2 picks the action."""
@@ -345,6 +347,33 @@ def reset_ended(env: JaxEnv, episodes: Episodes, batch: int | None = None) -> Ep
         total_reward=jnp.where(episodes.ended, 0.0, episodes.total_reward),
     )
     return env.reset_batch(episodes, episodes.keys(0), batch)
+
+
+def with_next_worlds(env: JaxEnv, episodes: Episodes) -> Episodes:
+    """Add room for each environment's next world, if an accelerator is to make costly ones.
+
+    There all of them take little longer than one. So they are made together, and again only when an environment
+    needs a second.
+    """
+    if backend() == "cpu" or not env.costly_reset:
+        return episodes
+    room = env.unwrapped.empty_batch(episodes.seed[0], len(episodes.age))
+    return episodes._replace(next_world=(jnp.zeros_like(episodes.seed), room))
+
+
+def _enter_next_worlds(env: JaxEnv, episodes: Episodes, keys: jax.Array) -> Episodes:
+    def is_stale(next_world: Any) -> jax.Array:
+        return (episodes.ended[:, None] & (next_world[0] != keys)).any()
+
+    def make_all(_: Any) -> Any:
+        following = episodes._replace(number=episodes.number + 1, age=jnp.zeros_like(episodes.age))
+        next_keys = jnp.where(episodes.ended[:, None], keys, following.keys(0))
+        return next_keys, jax.vmap(partial(_make_world, env))(next_keys)
+
+    next_world = jax.lax.while_loop(is_stale, make_all, episodes.next_world)  # at most one turn; a branch would copy
+    where_ended = partial(jax.vmap(jax.lax.select), episodes.ended)
+    observation, state = jax.tree.map(where_ended, next_world[1], (episodes.observation, episodes.state))
+    return episodes._replace(observation=observation, state=state, ended=episodes.ended & False, next_world=next_world)
 
 
 def step_envs(env: JaxEnv, episodes: Episodes, action: jax.Array) -> tuple[Episodes, Step]:

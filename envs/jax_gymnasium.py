@@ -20,7 +20,7 @@ from jax.sharding import Mesh
 from common import machine
 from common.errors import require
 from common.host_thread import HostThread
-from common.jax_tools import call_host
+from common.jax_host import call_host
 from common.messages import say
 from envs.gym.actions import ActionFormat
 from envs.gym.adapter import Seen

@@ -4,6 +4,7 @@ Shapes: B environments on one device.
 """
 
 import atexit
+import os
 import subprocess
 import sys
 from dataclasses import dataclass, replace
@@ -15,7 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from common.jax_tools import update_on_host
+from common.jax_host import update_on_host
 from envs.craftax_port.batch import compile_kernels, reset_games, step_games
 from envs.craftax_port.state import WORLD, Achievement
 from envs.jax_env import Episodes, JaxEnv, Step, only_in_batches
@@ -61,7 +62,10 @@ def _compiler() -> subprocess.Popen[bytes]:
     """A process that fills numba's cache while this one compiles the network. If it fails, this one does the work."""
     paths = [str(Path(__file__).parents[2]), *filter(None, sys.path)]
     code = f"import sys; sys.path[:] = {paths!r}; import {compile_kernels.__module__} as port; port.compile_kernels()"
-    process = subprocess.Popen([sys.executable, "-c", code], stdin=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    variables = os.environ | {"JAX_PLATFORMS": "cpu"}  # or importing Craftax would reserve most of a GPU
+    process = subprocess.Popen(
+        [sys.executable, "-c", code], env=variables, stdin=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+    )
     atexit.register(process.wait)
     atexit.register(process.kill)  # which runs first
     return process

@@ -105,6 +105,7 @@ class _Worker:
             # In its own session it does not hear Ctrl-C, after which this process still finishes its step.
             self._process = subprocess.Popen(
                 [sys.executable, "-c", code],
+                env=os.environ | {"JAX_PLATFORMS": "cpu"},  # an environment that uses JAX would reserve most of a GPU
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 start_new_session=True,

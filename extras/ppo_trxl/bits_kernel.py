@@ -10,13 +10,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from common.jax_tools import backend
+
 _GROUP = 256  # bits multiplied at a time
 
 
 def bits_dot(bits: jax.Array, matrix: jax.Array, scale: Any = 1.0) -> jax.Array:  # [..., bytes], [N, D] -> [..., D]
     """(unpacked bits * scale) @ matrix, for a constant scale [N]. Rows of the matrix beyond the bits meet zeros."""
     scale = jnp.broadcast_to(scale, len(matrix))
-    if jax.default_backend() != "cpu":  # there a loop of unknown length would wait for the host at every turn
+    if backend() != "cpu":  # there a loop of unknown length would wait for the host at every turn
         return (jnp.unpackbits(bits, axis=-1, count=len(matrix)) * scale) @ matrix
     return _sparse_dot(bits.reshape(-1, bits.shape[-1]), scale, matrix).reshape(*bits.shape[:-1], -1)
 

@@ -21,6 +21,7 @@ from common.files import check_output_path, save_gif
 from common.messages import progress_bar
 from envs.gym.naming import env_changes
 from envs.jax_env import Episodes, JaxEnv, Report, info_means, unstarted
+from extras.ppo_trxl.placement import beside_environment
 from extras.ppo_trxl.run import PARAMS_PREFIX
 
 _NUM_ENVS = 32
@@ -50,8 +51,8 @@ def load_params(checkpoint: Checkpoint, init_params: Callable[[int], Any], zeros
     """The checkpoint's weights. With `zeros` they are 0 instead, and so fit any environment."""
     shapes = jax.eval_shape(init_params, 0)
     if zeros:
-        return jax.tree.map(jnp.zeros_like, shapes)
-    return jax.device_put(jax_tools.from_tensors(shapes, checkpoint.tensors, PARAMS_PREFIX))
+        return jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes)
+    return jax_tools.from_tensors(shapes, checkpoint.tensors, PARAMS_PREFIX)
 
 
 @partial(jax.jit, static_argnums=(0, 2))
@@ -64,10 +65,10 @@ def score_episodes(args: Any, agent: Any, params: Any, step: Callable[..., Any],
     """Play the episodes of the eval flags `args` on one device, by `step(agent, params, (episodes, cache))`."""
     env = agent.env
     num_envs = 1 if env.unwrapped.scores_in_one_copy else min(args.episodes, _NUM_ENVS)
-    episodes = jax.jit(partial(unstarted, env, count=num_envs))(key)
-    with closing(env):
+    with beside_environment(args.device, env, params), closing(env):
+        episodes = jax.jit(partial(unstarted, env, count=num_envs))(key)
         episodes = env.start(episodes, record=args.video is not None)
-        chunks = _play(agent, params, step, episodes)
+        chunks = _play(agent, jax.device_put(params), step, episodes)
         score = _score(env, chunks, args.episodes, args.max_episode_steps, args.video)
     return score | ({"masked": True} if env.has_action_mask and not agent.args.old_rules else {})
 

@@ -90,10 +90,10 @@ class _NetworkArgs(NetworkFlags):
 
 @dataclass(frozen=True, kw_only=True)
 class Args(_NetworkArgs, _EnvArgs, _WorkerArgs, jax_tools.DeviceArgs):
-    prefer_numba: bool = False
-    """train on a numba port of Craftax-Symbolic-v1, which plays the same episodes and is far faster on a CPU"""
+    prefer_numba: bool = True
+    """on a CPU, train on a numba port of Craftax-Symbolic-v1, which plays the same episodes and is far faster"""
     reset_batch: Count | None = None
-    """environments reset at a time; by default one for Craftax on a CPU, else a share of the environments"""
+    """environments reset at a time; by default one for Craftax on a CPU, else all"""
     dynamics_coef: Inherited[NonNegative] = 0.0
     """weight of an auxiliary loss: to predict which of the observation's numbers an action will raise or lower"""
 

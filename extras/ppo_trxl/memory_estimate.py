@@ -3,11 +3,10 @@
 import math
 from typing import Any
 
-import jax
 from jax.sharding import Mesh
 
 from common import machine
-from common.jax_tools import SHARDED, size_in_bytes, specs_of
+from common.jax_tools import SHARDED, backend, size_in_bytes, specs_of
 
 _COMPILER_BYTES = 1.5 * 2**30
 _SIZE_FLAGS = "--num-envs, --num-steps, --window-mem or --width"
@@ -25,7 +24,7 @@ def require_memory(args: Any, shapes: Any, mesh: Mesh) -> float:
     rollout = args.num_steps * (observations + 4 * args.num_envs * (args.num_layers * args.width + 80))
     stored = 2 * sharded_state + memory + 2 * rollout
     at_least = _require(stored / mesh.size + 2 * replicated, mesh, _SIZE_FLAGS)
-    if jax.default_backend() != "cpu":
+    if backend() != "cpu":
         return at_least
 
     sharded = 4 * sharded_state + memory + 3 * rollout
@@ -58,7 +57,7 @@ def _advice(args: Any) -> str:
 
 
 def _require(bytes_per_device: float, mesh: Mesh, flags: str) -> float:
-    if jax.default_backend() == "cpu":
+    if backend() == "cpu":
         needed = len(mesh.local_devices) * bytes_per_device + _COMPILER_BYTES
         free: float = machine.free_memory()
     else:

@@ -17,12 +17,13 @@ from extras.ppo_trxl.flags import make_env
 from extras.ppo_trxl.spaces import spaces_of, stand_in_env, to_observation
 
 
+@jax.default_device("cpu")  # on a GPU, JAX would reserve most of the memory, which the caller may need
 def load_policy(script: Any, checkpoint: Checkpoint, path: Path, deterministic: bool) -> TrainedPolicy:
     args = script.Args.from_settings(checkpoint.settings)
     spaces = Spaces.saved_in(checkpoint) or spaces_of(make_env(args))
     env = stand_in_env(spaces)
     agent = script.Agent(args, PreviousActionAndReward.around(env) if args.previous_action_reward else env)
-    params = load_params(checkpoint, partial(script.init_params, agent))
+    params = jax.device_put(load_params(checkpoint, partial(script.init_params, agent)))
 
     @jax.jit
     def step(params: Any, cache: Any, observation: Any, age: Any, action: Any, reward: Any, keys: Any) -> Any:
@@ -34,9 +35,11 @@ def load_policy(script: Any, checkpoint: Checkpoint, path: Path, deterministic: 
         action = jnp.where(is_finite, action, jnp.nan)  # argmax would hide a NaN; `TrainedPolicy` reports this one
         return action, output.cache
 
+    @jax.default_device("cpu")
     def begin(num_envs: int) -> Act:
         cache = empty_cache(agent, params, num_envs)
 
+        @jax.default_device("cpu")
         def act(inputs: Inputs) -> np.ndarray:
             nonlocal cache
             observation = to_observation(spaces, env, inputs)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
+from functools import partial
 from typing import Any, Self
 
 import jax
@@ -9,9 +10,11 @@ import numpy as np
 from jax.sharding import Mesh
 
 from common import jax_tools
+from common.checkpoint import Tensors
 from common.errors import require
-from common.run import OnIteration, Run, starting_weights
+from common.run import OnIteration, Run, not_exact, starting_weights
 from extras.ppo_trxl.memory_estimate import require_memory, require_planned_memory
+from extras.ppo_trxl.placement import beside_environment
 from extras.ppo_trxl.spaces import spaces_of, with_room_for_actions
 
 PARAMS_PREFIX = "params/"  # of the weights in a checkpoint
@@ -24,11 +27,13 @@ class JaxRun(Run):
         self, args: Any, agent: Any, init_state: Callable[..., Any], mesh: Mesh, on_iteration: OnIteration | None = None
     ) -> None:
         self._agent = agent
-        self._mesh = mesh
         self._init = jax.jit(init_state, static_argnums=0)
         self._shapes = self._init.eval_shape(agent, np.uint32(args.seed))
-        _require_shares(self._shapes, mesh)
-        require_memory(args, self._shapes, mesh)
+        self._placed = partial(beside_environment, args.device, agent.env, self._shapes.params)
+        with self._placed() as has_moved:
+            self._mesh = jax_tools.make_mesh(args, args.minibatch_envs) if has_moved else mesh
+            _require_shares(self._shapes, self._mesh)
+            require_memory(args, self._shapes, self._mesh)
         weights = starting_weights(args, args.load_model)  # None if the run resumes from a checkpoint of its own
         self._loaded = weights and jax_tools.from_tensors(self._shapes.params, weights, PARAMS_PREFIX)
         self._bytes_needed = 0.0
@@ -47,6 +52,7 @@ class JaxRun(Run):
 
     def __enter__(self) -> Self:
         super().__enter__()
+        self._resources.enter_context(self._placed())
         self._resources.enter_context(closing(self._agent.env))
         self._resources.enter_context(jax_tools.inspecting_programs(self._check_memory))
         return self
@@ -58,7 +64,7 @@ class JaxRun(Run):
     def starting_state(self) -> Any:
         """The saved state on --resume, or else a new one, with the weights of --load-model if it is given."""
         args = self._agent.args
-        backend = jax.default_backend()
+        backend = jax_tools.backend()
         devices = f"{self._mesh.size} {backend} device(s)"
         self.say(f"{args.env_id}: {args.num_iterations:,} updates of {args.steps_per_iteration:,} steps on {devices}.")
         if backend == "cpu" and args.total_timesteps >= 10**8:
@@ -66,7 +72,8 @@ class JaxRun(Run):
         self.say("A process's first update compiles (a minute or two for Craftax the first time)...")
 
         if self.saved:
-            state = jax_tools.from_tensors(self._shapes, with_room_for_actions(self.saved, self._shapes.episodes.state))
+            saved = with_room_for_actions(self.saved, self._shapes.episodes.state)
+            state = jax_tools.from_tensors(self._shapes, _for_this_simulator(saved, self._shapes.episodes.state))
         else:
             state = self._init(self._agent, np.uint32(args.seed))
         if self._loaded:
@@ -85,6 +92,18 @@ class JaxRun(Run):
     def _check_memory(self, program: Any) -> None:
         needed = require_planned_memory(self.args, jax_tools.planned_bytes(program), self._shapes, self._mesh)
         self._bytes_needed = max(self._bytes_needed, needed)
+
+
+def _for_this_simulator(saved: Tensors, state: Any) -> Tensors:
+    """Craftax and its port store a world differently, so under the other one every running episode is ended."""
+    name = "episodes/state"
+    is_port = isinstance(state, jax.ShapeDtypeStruct)
+    if not (f"{name}/map" in saved if is_port else name in saved and hasattr(state, "map")):
+        return saved
+    not_exact("the run moves between Craftax and its numba port, so the running episodes restart")
+    blank = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), state)
+    others = {key: tensor for key, tensor in saved.items() if not key.startswith(name)}
+    return others | jax_tools.to_tensors({name: blank}) | {"episodes/ended": np.ones_like(saved["episodes/ended"])}
 
 
 def _loaded_or_new(loaded: Any, new: jax.Array) -> Any:

@@ -5,6 +5,7 @@ that from within one program, but JAX does not cache such programs. The `step` i
 where the agent is static.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -12,8 +13,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from common.jax_tools import REPLICATED, SHARDED, data_parallel, largest_divisor
+from common.jax_tools import REPLICATED, SHARDED, backend, data_parallel, largest_divisor
 from common.run import advance
+from envs.jax_env import Episodes, with_next_worlds
 
 _ACTING_STEPS = 8192  # of all environments in one call, on a CPU
 _LEARNING_STEPS = 2048  # small minibatches share a call, whose dispatch costs milliseconds
@@ -25,7 +27,7 @@ def scan_steps(step: partial, carry: Any, count: int) -> tuple[Any, Any]:
     The carry and the results are SHARDED. The carry is overwritten.
     """
     agent, *arrays = _arguments_of(step)
-    is_cpu = jax.default_backend() == "cpu"
+    is_cpu = backend() == "cpu"
     length = largest_divisor(count, limit=_ACTING_STEPS // agent.args.num_envs) if is_cpu else count
     parts = []
     for _ in range(count // length):
@@ -63,8 +65,17 @@ def _arguments_of(step: partial) -> tuple[Any, ...]:
 )
 def act(static: tuple[Any, Any, int], arrays: list[Any], carry: Any) -> tuple[Any, Any]:
     function, agent, length = static
+    carry = _map_episodes(partial(with_next_worlds, agent.env), carry)
     carry, results = jax.lax.scan(lambda carry, _: function(agent, *arrays, carry), carry, length=length)
+    carry = _map_episodes(lambda episodes: episodes._replace(next_world=None), carry)
     return carry, jax.tree.map(lambda x: x.swapaxes(0, 1), results)
+
+
+def _map_episodes(function: Callable[[Episodes], Episodes], tree: Any) -> Any:
+    def is_episodes(node: Any) -> bool:
+        return isinstance(node, Episodes)
+
+    return jax.tree.map(lambda node: function(node) if is_episodes(node) else node, tree, is_leaf=is_episodes)
 
 
 @data_parallel(outputs=REPLICATED, donate=2)

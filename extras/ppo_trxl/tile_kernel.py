@@ -13,7 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from numba.cpython.unsafe.numbers import leading_zeros
 
-from common.jax_tools import update_on_host
+from common.jax_host import update_on_host
+from common.jax_tools import backend
 from envs.compiled import helper, threaded_kernel
 
 _USUAL_COUNT = 8  # a feature that is set on so many tiles has a weight of 1
@@ -24,11 +25,11 @@ def embed_tiles(bits: jax.Array, matrix: jax.Array, num_tiles: int) -> jax.Array
 
     A feature weighs by the cube root of its rarity on this map, so that one cow stands out among much grass.
     """
-    if jax.default_backend() != "cpu":
+    if backend() != "cpu":
         features = jnp.unpackbits(bits, axis=-1, count=num_tiles * len(matrix))
         features = features.reshape(*bits.shape[:-1], num_tiles, -1).astype(matrix.dtype)
         weights = jnp.cbrt(_USUAL_COUNT / jnp.maximum(features.sum(-2, keepdims=True), 1))
-        tiles = ((weights * features) @ matrix).mT
+        tiles = jnp.einsum("...nc,ce->...en", weights * features, matrix)  # XLA cannot compile (a @ b).mT for a GPU
         return tiles - tiles.mean(-1, keepdims=True)
     _load_kernel()
     return _sparse_dot(bits.reshape(-1, bits.shape[-1]), matrix, num_tiles).reshape(*bits.shape[:-1], -1, num_tiles)

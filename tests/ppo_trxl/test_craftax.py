@@ -14,9 +14,9 @@ from envs.craftax_games import craftax_game
 from envs.packed import pack, unpack
 
 
-def test_training_on_craftax(tmp_path):
+def test_training_on_craftax(tmp_path, capsys):
     settings = dict(env_id="Craftax-Symbolic-v1", total_timesteps=4096, checkpoint_every=100)
-    summary = ppo.train(ppo.Args(preset="smoke", run_dir=tmp_path, **settings))
+    summary = ppo.train(ppo.Args(preset="smoke", run_dir=tmp_path, prefer_numba=False, **settings))
     ended = [row for row in rows(tmp_path) if row["charts/episodes"]]
     assert ended and summary["score"] > -0.9  # an episode without any achievement returns -0.9
     for row in ended:
@@ -25,12 +25,20 @@ def test_training_on_craftax(tmp_path):
     assert max(row["losses/ratio_error"] for row in rows(tmp_path)) < 1e-5
     assert len({world.tobytes() for world in latest(tmp_path)["episodes/state/map"]}) == 8
 
-    ppo.train(ppo.Args(preset="smoke", run_dir=tmp_path / "port", prefer_numba=True, **settings))
+    ppo.train(ppo.Args(preset="smoke", run_dir=tmp_path / "port", **settings))
     assert "episodes/state" in latest(tmp_path / "port")
     for row, ported in zip(rows(tmp_path), rows(tmp_path / "port"), strict=True):
         assert ported | {"seconds": 0, "charts/SPS": 0} == pytest.approx(
             row | {"seconds": 0, "charts/SPS": 0}, abs=1e-3
         )
+
+    for run_dir, prefer_numba in ((tmp_path, True), (tmp_path / "port", False)):  # as between a CPU and a GPU
+        before = latest(run_dir)
+        ppo.train(ppo.Args(run_dir=run_dir, resume=True, prefer_numba=prefer_numba, total_timesteps=4096 + 128))
+        after = latest(run_dir)
+        assert "the running episodes restart" in capsys.readouterr().err
+        assert ("episodes/state" in after) == prefer_numba and len(rows(run_dir)) == 33
+        assert (after["episodes/number"] > before["episodes/number"]).all() and after["episodes/age"].max() == 16
 
 
 def test_the_bundled_policy_plays_well_and_is_drawn_without_a_display(tmp_path, monkeypatch):

@@ -17,7 +17,7 @@ from envs.craftax_masks import valid_actions
 from envs.craftax_port import keys
 from envs.craftax_port.state import WORLD, Achievement, Action, Block
 from envs.jax_catalog import make_env
-from envs.jax_env import reset_ended, step_envs, unstarted
+from envs.jax_env import JaxEnv, reset_ended, step_envs, unstarted
 from envs.packed import pack, unpack
 
 words = st.integers(0, 2**32 - 1)
@@ -76,11 +76,11 @@ def play(env, steps):
     return jax.device_get(history)
 
 
-def test_an_accelerator_plays_the_port_as_a_cpu_does_and_neither_changes_its_input(monkeypatch):
+def test_only_a_cpu_plays_the_port_and_it_does_not_change_its_input(monkeypatch):
     env = make_env("Craftax-Symbolic-v1", prefer_numba=True, mask_actions=True, time_limit=4)
     on_cpu = play(env, steps=6)
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    jax.tree.map(assert_array_equal, play(env, steps=6), on_cpu)
+    assert type(make_env("Craftax-Symbolic-v1", prefer_numba=True)) is JaxEnv
     assert [episodes.state.view(WORLD)["time"].max() for episodes in on_cpu] == [0, 1, 2, 3, 4, 1, 2]
     observation = on_cpu[-1].observation
     assert_array_equal(observation.action_mask[2], valid_actions(unpack(observation, env.num_bits)[2]))

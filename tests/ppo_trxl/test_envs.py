@@ -1,5 +1,6 @@
 """MemoryChain, packed observations, resets and the adapters."""
 
+from dataclasses import replace
 from functools import partial
 
 import jax
@@ -12,7 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from common.errors import UserError
 from envs.jax_catalog import make_env
-from envs.jax_env import JaxEnv, Report, Step, reset_ended, step_envs, unstarted
+from envs.jax_env import JaxEnv, Report, Step, reset_ended, step_envs, unstarted, with_next_worlds
 from envs.packed import pack, unpack
 from extras.ppo_trxl import bits_dot
 
@@ -84,7 +85,8 @@ def test_no_world_is_used_twice_and_neither_the_reset_batch_nor_the_device_chang
             fresh = reset_ended(env, episodes, batch)
             return step_envs(env, fresh, jnp.zeros(7))[0], (fresh.state, fresh.age)
 
-        return jax.device_get(jax.lax.scan(one_step, unstarted(env, KEY, 7), length=30)[1])
+        episodes = with_next_worlds(env, unstarted(env, KEY, 7))
+        return jax.device_get(jax.lax.scan(one_step, episodes, length=30)[1])
 
     worlds, age = play(1)
     assert len(np.unique(worlds[age == 0], axis=0)) == (age == 0).sum() > 100
@@ -95,6 +97,25 @@ def test_no_world_is_used_twice_and_neither_the_reset_batch_nor_the_device_chang
     for batch in (3, None):
         assert_array_equal(play(batch)[0], worlds)
     assert "while" not in str(jax.make_jaxpr(lambda episodes: reset_ended(env, episodes))(unstarted(env, KEY, 7)))
+    env = replace(env, costly_reset=True)
+    assert_array_equal(play(None)[0], worlds)
+
+
+def test_an_accelerator_makes_costly_worlds_together_and_only_when_one_is_missing(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    batches = []
+
+    def reset(key):
+        jax.debug.callback(lambda: batches.append(1))  # once for a whole batch
+        return jnp.zeros(1), jax.random.bits(key)
+
+    env = JaxEnv(reset, None, num_actions=1, costly_reset=True)
+    episodes = reset_ended(env, with_next_worlds(env, unstarted(env, KEY, 3)))
+    made = [len(batches)]
+    for row in (0, 1, 2, None, 1):
+        episodes = reset_ended(env, episodes._replace(ended=jnp.array([each == row for each in range(3)])))
+        made.append(len(batches))
+    assert made == [1, 2, 2, 2, 2, 3]
 
 
 def test_a_state_that_would_be_rounded_is_refused():

@@ -4,10 +4,13 @@ import json
 import shutil
 import signal
 import socket
+import subprocess
+import sys
 
 import numpy as np
+import psutil
 import pytest
-from launching import PPO, call, contents, latest, launch, refusal, rows, running, succeed
+from launching import PPO, call, contents, latest, launch, refusal, rows, running, succeed, wait_for_rows
 from PIL import Image
 
 import ppo_trxl_jax as ppo
@@ -69,6 +72,27 @@ def test_two_processes_take_the_gradients_of_one_device(tmp_path):
     for name, tensor in one.items():
         np.testing.assert_allclose(two[name], tensor, rtol=1e-4, atol=1e-6, err_msg=name)
     assert [row["step"] for row in rows(tmp_path / "two")] == [128, 256, 384, 512]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has all of 127/8 on its loopback")
+def test_a_job_listens_only_where_its_coordinator_is_reached(tmp_path):
+    """The host name resolves to 127.0.0.2 here, in a name space of the test's own."""
+    prefix = ["unshare", "-ru", "sh", "-c", 'hostname 127.0.0.2 && exec "$@"', "sh"]
+    if subprocess.run([*prefix, "true"], capture_output=True).returncode:
+        pytest.skip("this system gives no name spaces")
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    job = ("--preset", "smoke", "--num-devices", 2, "--num-processes", 2, "--coordinator", address)
+    job += ("--total-timesteps", 10**7, "--run-dir", tmp_path)
+    with (
+        running(PPO, *job, "--process-id", 0, prefix=prefix) as leader,
+        running(PPO, *job, "--process-id", 1, prefix=prefix) as follower,
+    ):
+        wait_for_rows(leader, tmp_path, 1)
+        sockets = [each for process in (leader, follower) for each in psutil.Process(process.pid).net_connections()]
+    listening = [each.laddr.ip.removeprefix("::ffff:") for each in sockets if each.status == psutil.CONN_LISTEN]
+    assert len(listening) >= 3 and set(listening) == {"127.0.0.1"}
 
 
 def test_eval_prints_one_json_object_and_draws_the_episode(unbroken, tmp_path, capsys):
