@@ -1,8 +1,8 @@
 """The script's two compiled loops: over the steps of a rollout, and over the minibatches of an epoch.
 
-Each is cut into several calls, between which the bar moves and Ctrl-C takes effect. A call back into Python could do
-that from within one program, but JAX does not cache such programs. The `step` is `partial(function, agent, *arrays)`,
-where the agent is static.
+On a CPU each is cut into several calls, between which the bar moves and Ctrl-C takes effect. A call back into Python
+could do that from within one program, but JAX does not cache such programs. The `step` is
+`partial(function, agent, *arrays)`, where the agent is static.
 """
 
 from collections.abc import Callable
@@ -27,8 +27,7 @@ def scan_steps(step: partial, carry: Any, count: int) -> tuple[Any, Any]:
     The carry and the results are SHARDED. The carry is overwritten.
     """
     agent, *arrays = _arguments_of(step)
-    is_cpu = backend() == "cpu"
-    length = largest_divisor(count, limit=_ACTING_STEPS // agent.args.num_envs) if is_cpu else count
+    length = _turns_per_call(count, cpu_limit=_ACTING_STEPS // agent.args.num_envs)
     parts = []
     for _ in range(count // length):
         carry, part = act((step.func, agent, length), arrays, carry)
@@ -41,14 +40,17 @@ def scan_minibatches(step: partial, carry: Any, minibatches: Any) -> tuple[Any, 
     """`jax.lax.scan` over the minibatches of an epoch. The carry and the resulting metrics are REPLICATED."""
     agent, *arrays = _arguments_of(step)
     count, num_envs = minibatches.shape
-    length = largest_divisor(count, limit=_LEARNING_STEPS // (num_envs * agent.args.num_steps))
-    carry = _copy((step.func, agent), carry)  # `learn` overwrites it, and Ctrl-C saves the caller's
+    length = _turns_per_call(count, cpu_limit=_LEARNING_STEPS // (num_envs * agent.args.num_steps))
     parts = []
     for chunk in np.asarray(minibatches).reshape(-1, length, num_envs):
         carry, metrics = learn((step.func, agent), arrays, carry, chunk)
         parts.append(metrics)
         advance(length / count / (1 + agent.args.update_epochs))
     return carry, {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+
+def _turns_per_call(count: int, cpu_limit: int) -> int:
+    return largest_divisor(count, cpu_limit) if backend() == "cpu" else count
 
 
 def _arguments_of(step: partial) -> tuple[Any, ...]:
@@ -78,7 +80,7 @@ def _map_episodes(function: Callable[[Episodes], Episodes], tree: Any) -> Any:
     return jax.tree.map(lambda node: function(node) if is_episodes(node) else node, tree, is_leaf=is_episodes)
 
 
-@data_parallel(outputs=REPLICATED, donate=2)
+@data_parallel(outputs=REPLICATED)
 def learn(static: tuple[Any, Any], arrays: list[Any], carry: Any, xs: Any) -> tuple[Any, Any]:
     function, agent = static
     return jax.lax.scan(partial(function, agent, *arrays), carry, xs)
@@ -87,8 +89,3 @@ def learn(static: tuple[Any, Any], arrays: list[Any], carry: Any, xs: Any) -> tu
 @data_parallel(outputs=SHARDED)
 def _join(agent: Any, parts: list[Any]) -> Any:
     return jax.tree.map(lambda *arrays: jnp.concatenate(arrays, axis=1), *parts)
-
-
-@data_parallel(outputs=REPLICATED)
-def _copy(static: Any, tree: Any) -> Any:
-    return jax.tree.map(jnp.copy, tree)

@@ -5,13 +5,14 @@ Of a Craftax tile's 83 features three or four are set. So a CPU adds up the rows
 Shapes: B observations, N tiles, C features of a tile, E outputs of a tile.
 """
 
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from numba.cpython.unsafe.numbers import leading_zeros
+from numba.extending import register_jitable
 
 from common.jax_host import update_on_host
 from common.jax_tools import backend
@@ -36,29 +37,24 @@ def embed_tiles(bits: jax.Array, matrix: jax.Array, num_tiles: int) -> jax.Array
 
 
 @helper
-def _set_features(bits: np.ndarray, features_per_tile: int, found: np.ndarray, weights: np.ndarray) -> int:
-    """List the tile and number of each set feature in `found`, fill in the `weights`, and return how many."""
-    for feature in range(features_per_tile):
-        weights[feature] = 0
-    count = tile = 0
-    for place in range(len(bits)):
-        byte = bits[place]
-        while byte:
-            offset = np.int64(leading_zeros(byte))  # type: ignore[call-arg]
-            byte = np.uint8(byte ^ 128 >> offset)
-            while 8 * place + offset >= (tile + 1) * features_per_tile:
-                tile += 1
-            feature = 8 * place + offset - tile * features_per_tile
-            found[count, 0], found[count, 1] = tile, feature
-            weights[feature] += 1
-            count += 1
-    for feature in range(features_per_tile):
-        if weights[feature]:
-            weights[feature] = (_USUAL_COUNT / weights[feature]) ** (1 / 3)
-    return count
+def _set_features(words: np.ndarray, found: np.ndarray, counts: np.ndarray) -> int:
+    """List the tile and number of each set feature in `found`, fill in the `counts` [C], and return how many."""
+    for feature in range(len(counts)):
+        counts[feature] = 0
+    total = 0
+    for place in range(len(words)):
+        word = words[place]
+        while word:
+            offset = leading_zeros(word)  # type: ignore[call-arg]
+            word ^= np.uint64(2**63) >> offset
+            tile, feature = divmod(np.uint32(64 * place + np.int64(offset)), np.uint32(len(counts)))  # type: ignore[assignment]
+            found[total, 0], found[total, 1] = tile, feature
+            counts[feature] += 1
+            total += 1
+    return total
 
 
-@helper
+@register_jitable(fastmath={"reassoc"})  # which lets a sum use vectors
 def _centre(tiles: np.ndarray) -> None:
     num_tiles = tiles.shape[1]
     for entry in range(len(tiles)):
@@ -71,15 +67,15 @@ def _centre(tiles: np.ndarray) -> None:
 
 
 @threaded_kernel
-def _add_rows(tiles: np.ndarray, matrix: np.ndarray, bits: np.ndarray, backward: bool) -> None:
+def _add_rows(tiles: np.ndarray, matrix: np.ndarray, words: np.ndarray, rarity: np.ndarray, backward: bool) -> None:
     """Add each set feature's row of the matrix to its tile [B, E, N], or `backward` the other way round."""
-    found, weights = np.empty((8 * bits.shape[1], 2), np.uint32), np.empty(len(matrix), np.float32)
-    for row in range(len(bits)):
+    found, counts = np.empty((64 * words.shape[1], 2), np.uint32), np.empty(len(matrix), np.uint32)
+    for row in range(len(words)):
         if backward:
             _centre(tiles[row])
-        for index in range(_set_features(bits[row], len(matrix), found, weights)):
+        for index in range(_set_features(words[row], found, counts)):
             tile, feature = found[index, 0], found[index, 1]
-            weight = weights[feature]
+            weight = rarity[counts[feature]]
             for entry in range(matrix.shape[1]):
                 if backward:
                     matrix[feature, entry] += weight * tiles[row, entry, tile]
@@ -89,8 +85,16 @@ def _add_rows(tiles: np.ndarray, matrix: np.ndarray, bits: np.ndarray, backward:
             _centre(tiles[row])
 
 
-def _forward(tiles: np.ndarray, matrix: np.ndarray, bits: np.ndarray) -> None:
-    _add_rows(tiles, matrix, bits, False)
+def _forward(tiles: np.ndarray, matrix: np.ndarray, bits: np.ndarray, backward: bool = False) -> None:
+    padded = np.zeros((len(bits), bits.shape[1] + -bits.shape[1] % 8), np.uint8)
+    padded[:, : bits.shape[1]] = bits
+    _add_rows(tiles, matrix, padded.view(">u8").astype(np.uint64), _rarity(tiles.shape[2]), backward)
+
+
+@cache
+def _rarity(num_tiles: int) -> np.ndarray:
+    """A feature's weight, by the number of tiles that have it."""
+    return np.cbrt(_USUAL_COUNT / np.arange(num_tiles + 1).clip(1)).astype(np.float32)
 
 
 def _load_kernel() -> None:
@@ -99,7 +103,7 @@ def _load_kernel() -> None:
 
 
 def _backward(gradient: np.ndarray, cotangent: np.ndarray, bits: np.ndarray) -> None:
-    _add_rows(cotangent, gradient, bits, True)
+    _forward(cotangent, gradient, bits, backward=True)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(2,))
