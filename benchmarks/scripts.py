@@ -3,11 +3,13 @@
 python benchmarks/scripts.py peak
 python benchmarks/scripts.py start
 python benchmarks/scripts.py memory
+python benchmarks/scripts.py side-by-side
 python benchmarks/scripts.py profile --script pct_acktr --preset cpu
 """
 
 import importlib
 import json
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -43,6 +45,14 @@ _SHORT_RUNS: dict[tuple[str, str], dict[str, Any]] = {  # each keeps its preset'
     ("es_world_models_mpi", "cpu"): _SEARCH | dict(generations=3),
     ("pct_acktr", "paper"): dict(total_timesteps=12_800, eval_every=0),
     ("pct_acktr", "cpu"): dict(total_timesteps=12_800, eval_every=0),
+}
+_SHARED_RUNS = {  # of about ten seconds each
+    "ppo_trxl_jax": "--preset cpu --total-timesteps 61440",
+    "meta_rl_amago_style": "--preset gym --env-id Pendulum-v1 --epochs 8 --eval-episodes 1",
+    "mapf_ppo_ray": "--preset cpu --total-timesteps 20480",
+    "es_world_models_mpi": "--preset cpu --collect-episodes 100 --vision-epochs 3 --memory-updates 300 --generations 2 "
+    "--population 16 --eval-episodes 1 --test-episodes 0",
+    "pct_acktr": "--preset cpu --total-timesteps 61440 --eval-every 0",
 }
 
 
@@ -92,6 +102,25 @@ def memory() -> dict[str, Any]:
     return results
 
 
+def side_by_side(scripts: tuple[str, ...] = tuple(_SHARED_RUNS), repeats: int = 3) -> dict[str, Any]:
+    """Seconds of training for a run alone, and for the slower of two at once: the medians of alternating trials."""
+
+    def seconds(script: str, count: int) -> float:
+        with tempfile.TemporaryDirectory() as folder:
+            command = [sys.executable, str(_ROOT / f"{script}.py"), *_SHARED_RUNS[script].split()]
+            runs = [subprocess.Popen([*command, f"--seed={n}", f"--run-dir={folder}/{n}"]) for n in range(count)]
+            if any([run.wait() for run in runs]):
+                sys.exit("a run failed")
+            return max(json.loads(path.read_text())["seconds"] for path in Path(folder).glob("*/summary.json"))
+
+    results = {}
+    for script in scripts:
+        trials = [(seconds(script, 1), seconds(script, 2)) for _ in range(repeats)]
+        alone, together = map(statistics.median, zip(*trials, strict=True))
+        results[script] = {"alone": alone, "two_at_once": together, "ratio": together / alone}
+    return results
+
+
 def profile(script: str, preset: Literal["paper", "cpu"]) -> Any:
     """Where a short run of a torch script spends its time on one core, and its matrix GFLOP/s over all of that time.
 
@@ -130,5 +159,5 @@ def profile(script: str, preset: Literal["paper", "cpu"]) -> Any:
 
 
 if __name__ == "__main__":
-    benchmarks = {each.__name__: each for each in (peak, start, memory, profile)}
+    benchmarks = {each.__name__.replace("_", "-"): each for each in (peak, start, memory, side_by_side, profile)}
     print(json.dumps(tyro.extras.subcommand_cli_from_dict(benchmarks), indent=2))

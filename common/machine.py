@@ -171,7 +171,8 @@ def _install_line(framework: Framework) -> str:
         packages = f'"jax[cuda13]=={version("jax")}"'
     else:  # pip takes an installed 2.13.0+cpu for 2.13.0
         packages = f"--force-reinstall torch=={version('torch').partition('+')[0]}"
-    return f"On Linux or WSL 2, with driver 580 or later: pip install {packages}"
+    needs = "Linux or WSL 2, driver 580 or later, and a card from Turing (T4, RTX 20) on, so no V100"
+    return f"CUDA 13 needs {needs}: pip install {packages}"
 
 
 def idle_worker_notes(workers: int, kind: str, jobs: Mapping[str, tuple[int, int, str]]) -> Iterator[str]:

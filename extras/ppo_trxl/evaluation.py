@@ -18,13 +18,14 @@ from common import jax_tools
 from common.checkpoint import Checkpoint, load_checkpoint
 from common.errors import require
 from common.files import check_output_path, save_gif
+from common.jax_tools import REPLICATED, data_parallel
 from common.messages import progress_bar
 from envs.gym.naming import env_changes
 from envs.jax_env import Episodes, JaxEnv, Report, info_means, unstarted
 from extras.ppo_trxl.placement import beside_environment
 from extras.ppo_trxl.run import PARAMS_PREFIX
 
-_NUM_ENVS = 32
+NUM_ENVS = 32
 _CHUNK_LENGTH = 32
 _VIDEO_STEPS = 1000
 
@@ -64,7 +65,7 @@ def empty_cache(agent: Any, params: Any, num_envs: int) -> Any:
 def score_episodes(args: Any, agent: Any, params: Any, step: Callable[..., Any], key: jax.Array) -> dict[str, float]:
     """Play the episodes of the eval flags `args` on one device, by `step(agent, params, (episodes, cache))`."""
     env = agent.env
-    num_envs = 1 if env.unwrapped.scores_in_one_copy else min(args.episodes, _NUM_ENVS)
+    num_envs = 1 if env.unwrapped.scores_in_one_copy else min(args.episodes, NUM_ENVS)
     with beside_environment(args.device, env, params), closing(env):
         episodes = jax.jit(partial(unstarted, env, count=num_envs))(key)
         episodes = env.start(episodes, record=args.video is not None)
@@ -75,20 +76,22 @@ def score_episodes(args: Any, agent: Any, params: Any, step: Callable[..., Any],
 
 def _play(agent: Any, params: Any, step: Callable[..., Any], episodes: Episodes) -> Iterator[StepRecord]:
     """An endless rollout, chunk by chunk."""
-
-    @partial(jax.jit, donate_argnums=1)
-    def play_chunk(params: Any, carry: Any) -> tuple[Any, StepRecord]:
-        def recorded_step(carry: Any, _: None) -> tuple[Any, StepRecord]:
-            carry, transition = step(agent, params, carry)
-            must_be_finite = (transition.observation, transition.log_prob, transition.reward)
-            return carry, _record_step(agent.env, carry[0], transition.report, must_be_finite)
-
-        return jax.lax.scan(recorded_step, carry, length=_CHUNK_LENGTH)
-
     carry = episodes, empty_cache(agent, params, len(episodes.age))
     while True:
-        carry, records = agent.env.run(partial(play_chunk, params, carry))
+        carry, records = play_chunk((step, agent), params, carry)
         yield records
+
+
+@data_parallel(outputs=REPLICATED, donate=2, run_by=lambda static, steps: static[1].env.run(steps))
+def play_chunk(static: tuple[Any, Any], params: Any, carry: Any) -> tuple[Any, StepRecord]:
+    step, agent = static
+
+    def recorded_step(carry: Any, _: None) -> tuple[Any, StepRecord]:
+        carry, transition = step(agent, params, carry)
+        must_be_finite = (transition.observation, transition.log_prob, transition.reward)
+        return carry, _record_step(agent.env, carry[0], transition.report, must_be_finite)
+
+    return jax.lax.scan(recorded_step, carry, length=_CHUNK_LENGTH)
 
 
 def _record_step(env: JaxEnv, episodes: Episodes, report: Report, must_be_finite: Any) -> StepRecord:
