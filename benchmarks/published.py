@@ -1,9 +1,8 @@
 """The `paper` presets beside the published curves. Each command trains, or resumes, and prints one JSON object.
 
 python benchmarks/published.py ppo --folder runs/published
-python benchmarks/published.py ppo-picture --folder runs/published --reference DIR --out published.png
 
-The runs have the published schedules, and are stopped early. DIR holds the originals' curves: see README.md.
+The runs have the published schedules, and are stopped early.
 """
 
 import json
