@@ -20,7 +20,8 @@ from common.checkpoint import read_progress
     ],
     ids=["ppo", "meta_rl", "world_models"],
 )
-def test_a_second_ctrl_c_saves_and_leaves_no_process(script, more, tmp_path):
+@pytest.mark.parametrize("signals", [[signal.SIGINT] * 2, [signal.SIGTERM]], ids=["second_ctrl_c", "sigterm"])
+def test_a_signal_saves_and_leaves_no_process(script, more, signals, tmp_path):
     note, folder = tmp_path / "hangs", tmp_path / "run"
     words = flags(script, "StallsWithASimulator", f"{more} --checkpoint-every 999", after=600, note=str(note))
     with running(script, *words, "--run-dir", folder, prefix=("env", f"PYTHONPATH={ROOT / 'tests'}")) as process:
@@ -28,9 +29,9 @@ def test_a_second_ctrl_c_saves_and_leaves_no_process(script, more, tmp_path):
             assert process.poll() is None
             time.sleep(0.05)
         started = psutil.Process(process.pid).children(recursive=True)
-        for _ in range(2):
+        for number in signals:
             time.sleep(0.5)
-            process.send_signal(signal.SIGINT)
-        assert process.wait(60) == 128 + signal.SIGINT
+            process.send_signal(number)
+        assert process.wait(60) == 128 + signals[0]
     assert_all_end(started)
     assert read_progress(folder / "checkpoints" / "latest.safetensors")["iteration"] == len(rows(folder)) > 0
