@@ -207,6 +207,10 @@ class Collects(Cue):
         return super().reset(seed=seed)
 
 
+class DayThatCollects(Collects, Day):
+    """Both kinds, for the price of one compilation."""
+
+
 class Stalls(Cue):
     """After `after` steps in this process, `step` sleeps for ever, or with `quits` calls sys.exit()."""
 

@@ -31,6 +31,7 @@ class EnvFacts:
             began = time.perf_counter()
             first = self._play(adapter, _STEPS, deadline=began + _SECONDS)
             self.step_seconds = (time.perf_counter() - began) / len(first)
+            self.ends_soon = len(first) <= _STEPS and time.perf_counter() < began + _SECONDS
             global_randomness = _global_generators() != generators
             self.setup = adapter.setup = replace(setup, masked=adapter.masked, global_randomness=global_randomness)
             if global_randomness:  # from here on the seed decides those draws too

@@ -79,6 +79,10 @@ class GymSpec(GameSpec):
         return self.spaces.max_steps
 
     @property
+    def ends_soon(self) -> bool:
+        return self.facts.ends_soon and not self.facts.declared_limit
+
+    @property
     def num_values(self) -> int:
         return 0 if self.frames.ranges else self.frames.num_values
 

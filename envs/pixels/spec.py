@@ -38,6 +38,11 @@ class GameSpec(ABC):
         return USUAL_STEPS if self.max_steps == self.step_bound + 1 else self.max_steps
 
     @property
+    def ends_soon(self) -> bool:
+        """Whether a game without a time limit ended within a short random play. For estimates."""
+        return False
+
+    @property
     def num_values(self) -> int:
         """The size of a vector observation. 0 if the observations are frames."""
         return 0

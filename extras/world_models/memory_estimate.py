@@ -17,6 +17,8 @@ def episode_steps(args: Any) -> int:
     frames = args.collect_step_limit if args.collect_steps else args.dream_limit
     if args.env_id == "doom":
         frames = min(frames, 700)  # few collecting players live longer
+    elif args.game.ends_soon and not (args.collect_steps or args.max_steps):
+        frames = 200
     return math.ceil(frames / args.action_repeat)
 
 
@@ -33,5 +35,6 @@ def require_memory(args: Any, model: Any, ranks: int) -> None:
         search += 32 * controller_weights**2
     rank = 2**28 + 3 * agent + 2 * args.episodes_per_task * episode + 16 * args.dreams_per_task * controller_weights
     needed = 12 * agent + max(vae, mdn_rnn) + search + min(ranks, machine.cores()) * rank
-    flags = "--episodes-per-iteration, --episodes-per-task, --population, --num-workers, or the batches and widths"
+    flags = "--collect-steps, --episodes-per-iteration, --episodes-per-task, --population, --num-workers, "
+    flags += "or the batches and widths"
     machine.require_memory(needed, machine.free_memory(), flags)

@@ -32,7 +32,7 @@ _GAME_PRESETS: dict[str, dict[str, dict[str, Any]]] = {
     "other": {
         "paper": dict(vision="sprite-vae", done_coef=1.0, reward_coef=1.0, normalize_rewards=True),
         "cpu": dict(
-            action_repeat=1, collect_policy="sticky", collect_noise=0.2, collect_episodes=2000, collect_steps=150,
+            action_repeat=1, collect_policy="sticky", collect_noise=0.2, collect_episodes=2000,
             vision="sprite-vae", latent_size=16, vision_epochs=2, kl_tolerance=0.0,
             memory_width=128, memory_updates=4000, done_coef=3.0, reward_coef=3.0, normalize_rewards=True,
             dream_end="expected", components=32, round_generations=50, round_episodes=500, round_updates=2000,

@@ -7,7 +7,9 @@ import pytest
 import reported
 from launching import META, PPO, WORLD, assert_same_run, call, latest, refusal, rows
 
+import es_world_models_mpi as wm
 import plainrl
+from extras.world_models.memory_estimate import episode_steps
 
 SMALL = {
     PPO: "--preset smoke --seq-model rnn --num-layers 1 --num-envs 8 --total-timesteps 256",
@@ -77,6 +79,28 @@ def test_a_long_episode_is_scored_whole_and_an_endless_one_is_refused(script, ev
     message = refusal(capsys, script, *flags(script, "Endless"), "--run-dir", tmp_path)
     flag = "--max-steps" if script == WORLD else "--max-episode-steps"
     assert flag in message and evaluate(script, f"--env-id reported:Endless --policy random {flag} 7")["score"] == 7
+
+
+def test_ppo_plays_a_year_of_quarter_hours_to_its_end(train, evaluate):
+    """Without workers, an environment whose garbage collection was taken for a call of JAX would be refused."""
+    more = "--num-envs 1 --num-minibatches 1 --num-devices 1 --num-steps 1024 --update-epochs 1 --total-timesteps 35840"
+    folder = train(PPO, "DayThatCollects", f"{more} --num-workers 0 --checkpoint-every 100", length=35_040)
+    assert [row["charts/episodes"] for row in rows(folder)] == [0] * 34 + [1]
+    assert (rows(folder)[-1]["charts/episodic_return"], rows(folder)[-1]["charts/episodic_length"]) == (100, 35_040)
+    result = evaluate(PPO, f"--checkpoint {folder} --num-workers 0", episodes=1)
+    assert (result["score"], result["episodic_length"]) == (100, 35_040)
+
+
+def test_the_world_models_cpu_preset_collects_whole_episodes(train):
+    small = "--collect-episodes 3 --held-out-episodes 1 --memory-updates 1 --memory-batch 1 --memory-width 8"
+    search = "--population 4 --episodes-per-candidate 1 --eval-episodes 1 --test-episodes 0"
+    folder = train(WORLD, "Day", f"--preset cpu {small} {search}", length=1100)
+    assert rows(folder)[0]["collect/return_min"] == 100
+
+
+def test_a_game_that_ends_soon_needs_no_room_for_long_episodes():
+    short, long = (wm.Args(preset="cpu", env_id="reported:Day", env_kwargs={"length": n}) for n in (199, 201))
+    assert (episode_steps(short), episode_steps(long)) == (200, 1000)
 
 
 def test_ppo_takes_a_higher_limit_and_resumes_under_another(train, capsys):
