@@ -63,10 +63,10 @@ PRESETS: dict[str, dict[str, Any]] = {
     ),
     "gym": dict(
         env_id="CartPole-v1", normalize_observations=True, normalize_rewards=True,
-        total_timesteps=1_000_000, num_envs=32, num_steps=64, checkpoint_every=25, num_devices=1,
-        window_mem=16, window_grad=16, width=64, num_heads=2, num_layers=1,
-        update_epochs=4, num_minibatches=4, learning_rate=1e-3, max_grad_norm=0.5,
-        gamma=0.99, gae_lambda=0.95, ent_coef=0.003, advantage_eps=0.05,
+        total_timesteps=1_000_000, num_envs=16, num_steps=64, checkpoint_every=50, num_devices=1,
+        window_mem=16, window_grad=16, width=64, num_heads=2, num_layers=1, activation="tanh", initial_std=0.5,
+        update_epochs=5, num_minibatches=4, learning_rate=5e-3, adam_eps=5e-3,
+        gamma=0.99, gae_lambda=0.97, vf_coef=2.0, ent_coef=0.003, advantage_eps=0.05,
     ),
     "smoke": dict(
         env_id="MemoryChain",
