@@ -24,19 +24,24 @@ import tyro
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 _SCRIPT = [sys.executable, str(Path(__file__).parents[1] / "ppo_trxl_jax.py")]
+_SMALL_STEPS = (
+    "--num-envs 32 --update-epochs 4 --learning-rate 1e-3 --adam-eps 1e-5 --max-grad-norm 0.5 "
+    "--gae-lambda 0.95 --vf-coef 0.5 --activation relu"
+)
 _POPGYM = (
-    "--env-id popgym:popgym-RepeatPreviousMedium-v0 --window-grad 32 --gamma 0 "
+    f"--env-id popgym:popgym-RepeatPreviousMedium-v0 {_SMALL_STEPS} --window-grad 32 --gamma 0 "
     "--ent-coef 0.05 --final-ent-coef 0 --update-epochs 2"
 )
 _MINIGRID = (
-    "--env-id benchmarks.minigrid_memory:make --total-timesteps 2e6 --window-grad 32 --ent-coef 0.02 "
-    "--gating-bias 0 --num-heads 4"
+    f"--env-id benchmarks.minigrid_memory:make {_SMALL_STEPS} --total-timesteps 2e6 --window-grad 32 "
+    "--ent-coef 0.02 --gating-bias 0 --num-heads 4"
 )
 _TASKS = {  # the flags beside --preset gym
     "cartpole": "--env-id CartPole-v1 --total-timesteps 2e5",
     "lunar-lander": "--env-id LunarLander-v3",
-    "half-cheetah": (
-        "--env-id HalfCheetah-v5 --window-mem 0 --ent-coef 0 --num-minibatches 8 "
+    "half-cheetah": "--env-id HalfCheetah-v5",
+    "half-cheetah-tuned": (
+        f"--env-id HalfCheetah-v5 {_SMALL_STEPS} --window-mem 0 --ent-coef 0 --num-minibatches 8 "
         "--gamma 0.98 --gae-lambda 0.9 --learning-rate 5e-4 --initial-std 0.4"
     ),
     "minigrid": f"{_MINIGRID} --window-mem 32",
@@ -141,7 +146,7 @@ def curves(folder: Path, out: Path) -> dict[str, Any]:
 
 
 def speed(env_id: str, iterations: int = 12, repeats: int = 3) -> dict[str, Any]:
-    """Steps per second of --seq-model rnn and of sb3-contrib's RecurrentPPO, alternately, at the gym preset's sizes.
+    """Steps per second of --seq-model rnn and of sb3-contrib's RecurrentPPO, alternately, at the same sizes.
 
     Both have 32 environments, 64 steps, 4 epochs of 4 minibatches, one recurrent layer of 64 that actor and critic
     share, heads of 64 x 64, and normalisation. RecurrentPPO offers only an LSTM, and backpropagates through the whole
@@ -150,7 +155,8 @@ def speed(env_id: str, iterations: int = 12, repeats: int = 3) -> dict[str, Any]
     rates: dict[str, list[int]] = {"ours": [], "sb3": []}
     for _ in range(repeats):
         with tempfile.TemporaryDirectory() as folder:
-            flags = f"--preset gym --seq-model rnn --window-grad 64 --total-timesteps {2048 * (1 + iterations)}"
+            steps = 2048 * (1 + iterations)
+            flags = f"--preset gym {_SMALL_STEPS} --seq-model rnn --window-grad 64 --total-timesteps {steps}"
             subprocess.run([*_SCRIPT, *flags.split(), "--env-id", env_id, "--run-dir", folder], check=True)
             rows = [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
         rates["ours"].append(round(2048 * iterations / (rows[-1]["seconds"] - rows[0]["seconds"])))

@@ -54,7 +54,7 @@ def fine_tune(folder: Path, seeds: tuple[int, ...] = (0, 1, 2), steps: int = 600
         source = str(folder / f"lunar-lander_{seed}")
         printed = subprocess.check_output([*_SCRIPT, "eval", "--checkpoint", source, *_WINDY, "--episodes", "100"])
         result = {"score before fine-tuning": json.loads(printed)["score"]}
-        starts = {"fine-tuned": ["--load-model", source, "--learning-rate", "3e-4"], "scratch": []}
+        starts = {"fine-tuned": ["--load-model", source, "--learning-rate", "1.5e-3"], "scratch": []}
         for name, start in starts.items():
             run_dir = folder / f"wind-{name}_{seed}"
             flags = ["--preset", "gym", "--total-timesteps", str(steps), "--seed", str(seed), "--run-dir", str(run_dir)]
