@@ -173,7 +173,7 @@ def prepare(module_name: str, extra: str | None = None) -> None:
     if module_name != "__main__":
         return
     machine.collect_garbage_seldom()
-    machine.fit_thread_pools_to_quota()
+    machine.fit_thread_pools()
     missing = [package for package in ("numba", "torch") if extra and not find_spec(package)]
     requirements = Path(__file__).parents[1] / "requirements.txt"
     source = f"-r {shlex.quote(str(requirements))}" if requirements.exists() else f'"plainrl[{extra}]"'

@@ -8,6 +8,8 @@ import numpy as np
 
 # That pass would move work out of loops that mostly run no turn, such as the resets', and so do it on every step.
 _OPTIONS: dict[str, Any] = {"xla_disable_hlo_passes": "while-loop-invariant-code-motion"}
+# YNNPACK keeps the products and sums. Convolutions are left to Eigen, which is three times as fast on a Nature CNN.
+_CPU_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_REDUCE"}
 _GPU_OPTIONS: dict[str, Any] = {}
 _SMALL_MATRIX = 4096  # entries, below which a transposition does not pay
 
@@ -22,7 +24,7 @@ def compile_for(platform: str, jitted: Any, arguments: Any) -> Any:
         mock.patch.object(jax.lax.conv_general_dilated_p, "bind", _convolve_channels_last),
         mock.patch.object(jax.lax.dot_general_p, "bind", _multiply_rows),
     ):
-        return jitted.lower(*arguments).compile(_OPTIONS)
+        return jitted.lower(*arguments).compile(_OPTIONS | _CPU_OPTIONS)
 
 
 def _convolve_channels_last(inputs: Any, kernel: Any, *, dimension_numbers: Any, **options: Any) -> Any:

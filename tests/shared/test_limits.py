@@ -44,7 +44,7 @@ def test_a_share_of_8_cores_among_128_gives_8_ranks_and_threads(files):
     ):
         ranks = mpi_tools.launch_ranks(launch_me, Flags(), None)
         shared = machine.default_threads(processes=4)
-        machine.fit_thread_pools_to_quota()
+        machine.fit_thread_pools()
     assert (ranks, shared, os.environ["OMP_NUM_THREADS"]) == (8, 2, "8")
 
 
