@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PIP_INSTALL := $(BIN)/python -m pip install --quiet --only-binary :all:
+PIP_INSTALL := $(BIN)/python -m pip install --quiet --no-compile --only-binary :all:
 
 # With CUDA=1, as in `make run CUDA=1`, JAX is installed for an NVIDIA GPU.
 WITH_CUDA := $(filter 1,$(CUDA))
@@ -11,7 +11,7 @@ INSTALLED := $(if $(WITH_CUDA),installed-cuda,installed)
 # Train, then score and film. The time limit only matters on a machine that is slower than the one in benchmarks/README.md.
 RUN := runs/craftax-$(shell date +%Y%m%d-%H%M%S)
 run: .venv/ppo.$(INSTALLED)
-	$(BIN)/python ppo_trxl_jax.py --preset cpu $(if $(WITH_CUDA),--no-prefer-numba) --max-minutes 8 --run-dir $(RUN)
+	$(BIN)/python ppo_trxl_jax.py --preset cpu --max-minutes 8 --run-dir $(RUN)
 	$(BIN)/python ppo_trxl_jax.py eval --checkpoint $(RUN) --video $(RUN)/play.gif
 	@echo "See $(RUN)/curve.png and $(RUN)/play.gif"
 

@@ -48,7 +48,7 @@ from extras import ppo_trxl as extras
 PRESETS: dict[str, dict[str, Any]] = {
     "paper": {},
     "cpu": dict(
-        total_timesteps=1_000_000, num_envs=32, num_steps=32, checkpoint_every=100,
+        total_timesteps=1_000_000, num_envs=32, num_steps=32, checkpoint_every=100, num_devices=1,
         window_mem=16, window_grad=32, width=64, num_heads=2, num_layers=1, head_width=96,
         update_epochs=3, num_minibatches=2, learning_rate=1.5e-3, max_grad_norm=2.0,
         gamma=0.925, gae_lambda=0.625, vf_coef=8.0, ent_coef=0.025, final_ent_coef=0.01,
