@@ -1,4 +1,4 @@
-"""What XLA must be told so that it compiles long loops well."""
+"""What XLA must be told so that it keeps its fast kernels. Results change only by rounding."""
 
 from typing import Any
 from unittest import mock
@@ -10,7 +10,6 @@ import numpy as np
 _OPTIONS: dict[str, Any] = {"xla_disable_hlo_passes": "while-loop-invariant-code-motion"}
 # YNNPACK keeps the products and sums. Convolutions are left to Eigen, which is three times as fast on a Nature CNN.
 _CPU_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_REDUCE"}
-_GPU_OPTIONS: dict[str, Any] = {}
 _SMALL_MATRIX = 4096  # entries, below which a transposition does not pay
 
 _convolve = jax.lax.conv_general_dilated_p.bind
@@ -19,7 +18,7 @@ _multiply = jax.lax.dot_general_p.bind
 
 def compile_for(platform: str, jitted: Any, arguments: Any) -> Any:
     if platform != "cpu":
-        return jitted.lower(*arguments).compile(_OPTIONS | (_GPU_OPTIONS if platform == "gpu" else {}))
+        return jitted.lower(*arguments).compile(_OPTIONS)
     with (
         mock.patch.object(jax.lax.conv_general_dilated_p, "bind", _convolve_channels_last),
         mock.patch.object(jax.lax.dot_general_p, "bind", _multiply_rows),

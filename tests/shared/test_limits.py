@@ -11,7 +11,7 @@ from unittest import mock
 import psutil
 import pytest
 import torch
-from launching import ROOT
+from launching import PCT, ROOT, launch
 
 from common import machine, mpi_tools
 from common.machine import cgroup_limits
@@ -46,6 +46,14 @@ def test_a_share_of_8_cores_among_128_gives_8_ranks_and_threads(files):
         shared = machine.default_threads(processes=4)
         machine.fit_thread_pools()
     assert (ranks, shared, os.environ["OMP_NUM_THREADS"]) == (8, 2, "8")
+
+
+@pytest.mark.parametrize(("policy", "spins"), [(None, 1000), ("PASSIVE", 0)])
+def test_a_waiting_thread_soon_gives_up_its_core(policy, spins):
+    """As OpenMP itself reports it. Unless the user has chosen, it would spin 300,000 times."""
+    variables = {name: value for name, value in os.environ.items() if "OMP_" not in name}
+    variables |= {"OMP_DISPLAY_ENV": "VERBOSE"} | ({"OMP_WAIT_POLICY": policy} if policy else {})
+    assert f"GOMP_SPINCOUNT = '{spins}'" in launch(PCT, "--help", env=variables).stderr
 
 
 @dataclass
