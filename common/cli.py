@@ -24,6 +24,7 @@ from common.checkpoint import peek_checkpoint, report_edits, saved_settings
 from common.errors import UserError, flag, is_from_users_code, require
 from common.flags import LOAD_FLAGS, EnvFlags, Inherited, NetworkFlags, RunArgs, TaskFlags, flags_in
 from common.messages import make_stderr_forgiving, say
+from common.sharing import sharing_cores
 
 _Args = TypeVar("_Args", bound=RunArgs)
 _EvalArgs = TypeVar("_EvalArgs")
@@ -173,7 +174,7 @@ def prepare(module_name: str, extra: str | None = None) -> None:
     if module_name != "__main__":
         return
     machine.collect_garbage_seldom()
-    machine.fit_thread_pools()
+    machine.fit_thread_pools_to_quota()
     missing = [package for package in ("numba", "torch") if extra and not find_spec(package)]
     requirements = Path(__file__).parents[1] / "requirements.txt"
     source = f"-r {shlex.quote(str(requirements))}" if requirements.exists() else f'"plainrl[{extra}]"'
@@ -208,7 +209,8 @@ def run_command(
             if isinstance(args, args_type):
                 train(args)
                 return
-            result = evaluate(args)
+            with sharing_cores():
+                result = evaluate(args)
         print(_strict_json(result), flush=True)
     if failed(result):
         sys.exit(3)

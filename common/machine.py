@@ -35,14 +35,8 @@ def default_threads(processes: int = 1) -> int:
     return wanted or max(cores() // processes, 1)
 
 
-def fit_thread_pools() -> None:
-    """OpenMP sees neither a container's quota nor other programs. Call this before torch is imported.
-
-    By default a waiting thread spins 300,000 times, on a core that the thread it waits for may need. Two runs then
-    take twenty times as long as one. A short spin bridges the gaps between small operations just as well.
-    """
-    if "OMP_WAIT_POLICY" not in os.environ:
-        os.environ.setdefault("GOMP_SPINCOUNT", "1000")
+def fit_thread_pools_to_quota() -> None:
+    """OpenMP does not see a container's quota. Call this before torch is imported."""
     if cores() < (os.cpu_count() or 1):
         os.environ.setdefault("OMP_NUM_THREADS", str(default_threads(local_processes())))
 

@@ -33,6 +33,7 @@ from common.flags import RunArgs
 from common.logs import MetricsLog, report_damage, save_curve
 from common.messages import progress_bar, say
 from common.provenance import CodeRecord
+from common.sharing import sharing_cores
 from common.stopping import StopSignals
 
 _TRAINING_PER_SAVING = 60  # so that checkpoints which the clock paces cost under 2% of a run
@@ -252,6 +253,7 @@ class Run:
             mininterval=0.5, disable=not self._leader,
         )  # fmt: skip
         self._cleanup.callback(self._bar.close)
+        self._cleanup.enter_context(sharing_cores())
         self._cleanup.callback(_under_way.reset, _under_way.set(self))
         progress.compile_seconds += time.monotonic() - self._launched
         self._next_save = progress.seconds + run_folder.SHORTEST_GAP

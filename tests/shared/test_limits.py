@@ -5,15 +5,16 @@ import os
 import resource
 import subprocess
 import sys
+import time
 from dataclasses import dataclass
 from unittest import mock
 
 import psutil
 import pytest
 import torch
-from launching import PCT, ROOT, launch
+from launching import ROOT
 
-from common import machine, mpi_tools
+from common import machine, mpi_tools, sharing
 from common.machine import cgroup_limits
 from common.torch_tools import threads
 from common.torchrun import torchrun_ranks
@@ -44,16 +45,25 @@ def test_a_share_of_8_cores_among_128_gives_8_ranks_and_threads(files):
     ):
         ranks = mpi_tools.launch_ranks(launch_me, Flags(), None)
         shared = machine.default_threads(processes=4)
-        machine.fit_thread_pools()
+        machine.fit_thread_pools_to_quota()
     assert (ranks, shared, os.environ["OMP_NUM_THREADS"]) == (8, 2, "8")
 
 
-@pytest.mark.parametrize(("policy", "spins"), [(None, 1000), ("PASSIVE", 0)])
-def test_a_waiting_thread_soon_gives_up_its_core(policy, spins):
-    """As OpenMP itself reports it. Unless the user has chosen, it would spin 300,000 times."""
-    variables = {name: value for name, value in os.environ.items() if "OMP_" not in name}
-    variables |= {"OMP_DISPLAY_ENV": "VERBOSE"} | ({"OMP_WAIT_POLICY": policy} if policy else {})
-    assert f"GOMP_SPINCOUNT = '{spins}'" in launch(PCT, "--help", env=variables).stderr
+def test_openmp_has_more_threads_than_cores_just_while_the_caller_is_delayed(monkeypatch):
+    """That is when it stops spinning."""
+    before, cores = {each.id for each in psutil.Process().threads()}, len(os.sched_getaffinity(0))
+
+    def wait_for_threads(count):
+        deadline = time.monotonic() + 60
+        while len({each.id for each in psutil.Process().threads()} - before) != count:
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
+
+    with sharing.sharing_cores():
+        for delay, count in ((time.monotonic, 2 + cores), (lambda: 0, 1), (time.monotonic, 2 + cores)):
+            monkeypatch.setattr(sharing, "_seconds_delayed", lambda _, delay=delay: delay())
+            wait_for_threads(count)
+    wait_for_threads(0)
 
 
 @dataclass
