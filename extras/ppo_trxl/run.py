@@ -103,7 +103,7 @@ def _for_this_simulator(saved: Tensors, state: Any) -> Tensors:
     not_exact("the run moves between Craftax and its numba port, so the running episodes restart")
     blank = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), state)
     others = {key: tensor for key, tensor in saved.items() if not key.startswith(name)}
-    return others | jax_tools.to_tensors({name: blank}) | {"episodes/ended": np.ones_like(saved["episodes/ended"])}
+    return {**others, **jax_tools.to_tensors({name: blank}), "episodes/ended": np.ones_like(saved["episodes/ended"])}
 
 
 def _loaded_or_new(loaded: Any, new: jax.Array) -> Any:

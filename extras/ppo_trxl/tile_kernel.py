@@ -45,7 +45,7 @@ def _set_features(words: np.ndarray, found: np.ndarray, counts: np.ndarray) -> i
     for place in range(len(words)):
         word = words[place]
         while word:
-            offset = leading_zeros(word)  # type: ignore[call-arg]
+            offset: Any = leading_zeros(word)  # type: ignore[call-arg]
             word ^= np.uint64(2**63) >> offset
             tile, feature = divmod(np.uint32(64 * place + np.int64(offset)), np.uint32(len(counts)))  # type: ignore[assignment]
             found[total, 0], found[total, 1] = tile, feature
