@@ -33,11 +33,11 @@ platforms: .venv/dev.$(INSTALLED)
 # Every speed figure of ours. Run it on an idle machine. With DATA (see benchmarks/README.md), also those on public maps.
 BENCH := $(BIN)/python benchmarks
 benchmark: .venv/dev.$(INSTALLED)
-	set -e; for each in peak start memory; do $(BENCH)/scripts.py $$each; done
+	set -e; for each in peak start memory side-by-side; do $(BENCH)/scripts.py $$each; done
 	set -e; for script in meta_rl_amago_style mapf_ppo_ray es_world_models_mpi pct_acktr; do for preset in paper cpu; do \
 		$(BENCH)/scripts.py profile --script $$script --preset $$preset; done; done
 	set -e; for each in speed "speed --num-envs 640 --updates 1" "speed --num-envs 1024 --updates 1" start interrupt \
-		"speed --preset cpu --num-envs None --updates 60" "start --preset cpu" "profile --num-envs 64" "profile --preset cpu"; do $(BENCH)/ppo_trxl.py $$each; done
+		"speed --preset cpu --num-envs None --updates 60" "start --preset cpu" pictures "profile --num-envs 64" "profile --preset cpu"; do $(BENCH)/ppo_trxl.py $$each; done
 	$(BENCH)/using.py act
 	set -e; for each in lake updates long-trials; do $(BENCH)/meta_rl.py $$each; done
 	set -e; for each in paper-network ray-workers; do $(BENCH)/mapf.py $$each; done

@@ -127,7 +127,7 @@ class Args(extras.Args, NetworkArgs, RunArgs):
     window_grad: Size = 64
     """segment length: the steps within which gradients flow back through time"""
     bfloat16: bool = False
-    """multiply matrices in bfloat16; weights, softmax and losses stay in float32"""
+    """multiply matrices in bfloat16, which is meant for a GPU or TPU; weights, softmax and losses stay in float32"""
 
     # The loss
     gamma: Fraction = 0.999

@@ -5,6 +5,7 @@ python benchmarks/ppo_trxl.py profile --preset cpu
 python benchmarks/ppo_trxl.py start --preset cpu
 python benchmarks/ppo_trxl.py interrupt
 python benchmarks/ppo_trxl.py memory-chain
+python benchmarks/ppo_trxl.py pictures
 python benchmarks/ppo_trxl.py craftax --flags='--total-timesteps 4e6' --seed 1
 python benchmarks/ppo_trxl.py published --run runs/paper --curve published_craftax_1b.csv --out published.png
 """
@@ -136,6 +137,15 @@ def memory_chain(seeds: tuple[int, ...] = (0, 1, 2)) -> dict[str, Any]:
     return results
 
 
+def pictures(seed: int = 0, steps: int = 50_000) -> dict[str, Any]:
+    """The gym preset on Catch, in pictures of 84 x 84: its speed after the first update, and its learning curve."""
+    rows = _train("--preset", "gym", "--env-id", "benchmarks.catch:Catch", "--total-timesteps", steps, "--seed", seed)
+    return {
+        "steps_per_second": (rows[-1]["step"] - rows[0]["step"]) / (rows[-1]["seconds"] - rows[0]["seconds"]),
+        "returns": {row["step"]: round(row["charts/episodic_return"], 2) for row in rows},
+    }
+
+
 def craftax(seed: int = 0, flags: str = "") -> dict[str, Any]:
     """The cpu preset's score on 200 held-out worlds, with any further `flags`."""
     with tempfile.TemporaryDirectory() as folder:
@@ -172,6 +182,6 @@ def published(run: Path, curve: Path, out: Path) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    functions = speed, profile, start, interrupt, memory_chain, craftax, published
+    functions = speed, profile, start, interrupt, memory_chain, pictures, craftax, published
     benchmarks = {each.__name__.replace("_", "-"): each for each in functions}
     print(json.dumps(tyro.extras.subcommand_cli_from_dict(benchmarks), indent=2))
