@@ -352,8 +352,8 @@ def reset_ended(env: JaxEnv, episodes: Episodes, batch: int | None = None) -> Ep
 def with_next_worlds(env: JaxEnv, episodes: Episodes) -> Episodes:
     """Add room for each environment's next world, if an accelerator is to make costly ones.
 
-    There all of them take little longer than one. So they are made together, and again only when an environment
-    needs a second.
+    It pays for each kernel that it starts. So the worlds are made together, and again only when an environment needs
+    a second.
     """
     if backend() == "cpu" or not env.costly_reset:
         return episodes
