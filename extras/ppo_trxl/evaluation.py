@@ -52,8 +52,8 @@ def load_params(checkpoint: Checkpoint, init_params: Callable[[int], Any], zeros
     """The checkpoint's weights. With `zeros` they are 0 instead, and so fit any environment."""
     shapes = jax.eval_shape(init_params, 0)
     if zeros:
-        return jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes)
-    return jax_tools.from_tensors(shapes, checkpoint.tensors, PARAMS_PREFIX)
+        return jax.tree.map(jnp.zeros_like, shapes)
+    return jax.device_put(jax_tools.from_tensors(shapes, checkpoint.tensors, PARAMS_PREFIX))
 
 
 @partial(jax.jit, static_argnums=(0, 2))
@@ -69,7 +69,7 @@ def score_episodes(args: Any, agent: Any, params: Any, step: Callable[..., Any],
     with beside_environment(args.device, env, params), closing(env):
         episodes = jax.jit(partial(unstarted, env, count=num_envs))(key)
         episodes = env.start(episodes, record=args.video is not None)
-        chunks = _play(agent, jax.device_put(params), step, episodes)
+        chunks = _play(agent, params, step, episodes)
         score = _score(env, chunks, args.episodes, args.max_episode_steps, args.video)
     return score | ({"masked": True} if env.has_action_mask and not agent.args.old_rules else {})
 

@@ -23,7 +23,7 @@ def load_policy(script: Any, checkpoint: Checkpoint, path: Path, deterministic: 
     spaces = Spaces.saved_in(checkpoint) or spaces_of(make_env(args))
     env = stand_in_env(spaces)
     agent = script.Agent(args, PreviousActionAndReward.around(env) if args.previous_action_reward else env)
-    params = jax.device_put(load_params(checkpoint, partial(script.init_params, agent)))
+    params = load_params(checkpoint, partial(script.init_params, agent))
 
     @jax.jit
     def step(params: Any, cache: Any, observation: Any, age: Any, action: Any, reward: Any, keys: Any) -> Any:

@@ -13,6 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from toy_envs import noise
 
 import ppo_trxl_jax as ppo
+from common.jax_host import update_on_host
 from common.jax_tools import (
     AXIS,
     REPLICATED,
@@ -21,7 +22,6 @@ from common.jax_tools import (
     make_mesh,
     put_on_mesh,
     to_tensors,
-    update_on_host,
 )
 from envs.packed import unpack
 from extras import ppo_trxl as extras
