@@ -85,10 +85,15 @@ def _add_rows(tiles: np.ndarray, matrix: np.ndarray, words: np.ndarray, rarity: 
             _centre(tiles[row])
 
 
-def _forward(tiles: np.ndarray, matrix: np.ndarray, bits: np.ndarray, backward: bool = False) -> None:
+def _forward(tiles: np.ndarray, matrix: np.ndarray, bits: np.ndarray) -> None:
+    _add_rows(tiles, matrix, _as_words(bits), _rarity(tiles.shape[2]), False)
+
+
+def _as_words(bits: np.ndarray) -> np.ndarray:
+    """Eight bytes in each, with the first one highest."""
     padded = np.zeros((len(bits), bits.shape[1] + -bits.shape[1] % 8), np.uint8)
     padded[:, : bits.shape[1]] = bits
-    _add_rows(tiles, matrix, padded.view(">u8").astype(np.uint64), _rarity(tiles.shape[2]), backward)
+    return padded.view(">u8").astype(np.uint64)
 
 
 @cache
@@ -103,7 +108,7 @@ def _load_kernel() -> None:
 
 
 def _backward(gradient: np.ndarray, cotangent: np.ndarray, bits: np.ndarray) -> None:
-    _forward(cotangent, gradient, bits, backward=True)
+    _add_rows(cotangent, gradient, _as_words(bits), _rarity(cotangent.shape[2]), True)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(2,))
