@@ -7,11 +7,13 @@ import math
 import os
 import platform
 import shutil
+import subprocess
+import sys
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from importlib.metadata import version
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import loky
 import psutil
@@ -49,6 +51,15 @@ def is_rank_zero() -> bool:
 def local_processes() -> int:
     """How many processes torchrun has started on this machine."""
     return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+def call_in_new_process(function: Callable[..., None], *numbers: int, **options: Any) -> subprocess.Popen[bytes]:
+    """The process imports the function's module, and not the script. The `options` are those of `Popen`."""
+    paths = [str(Path(__file__).parents[1]), *filter(None, sys.path)]
+    name = function.__name__
+    code = f"import sys; sys.path[:] = {paths!r}; from {function.__module__} import {name}; {name}(*{numbers})"
+    variables = os.environ | {"JAX_PLATFORMS": "cpu"}  # or any use of JAX would reserve most of a GPU
+    return subprocess.Popen([sys.executable, "-c", code], env=variables, stdin=subprocess.DEVNULL, **options)
 
 
 def free_memory() -> int:

@@ -4,12 +4,9 @@ Shapes: B environments on one device.
 """
 
 import atexit
-import os
 import subprocess
-import sys
 from dataclasses import dataclass, replace
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -17,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from common.jax_host import update_on_host
+from common.machine import call_in_new_process
 from envs.craftax_port.batch import compile_kernels, reset_games, step_games
 from envs.craftax_port.state import WORLD, Achievement
 from envs.jax_env import Episodes, JaxEnv, Step, only_in_batches
@@ -60,12 +58,7 @@ def ported(env: JaxEnv) -> PortedCraftax:
 @cache
 def _compiler() -> subprocess.Popen[bytes]:
     """A process that fills numba's cache while this one compiles the network. If it fails, this one does the work."""
-    paths = [str(Path(__file__).parents[2]), *filter(None, sys.path)]
-    code = f"import sys; sys.path[:] = {paths!r}; import {compile_kernels.__module__} as port; port.compile_kernels()"
-    variables = os.environ | {"JAX_PLATFORMS": "cpu"}  # or importing Craftax would reserve most of a GPU
-    process = subprocess.Popen(
-        [sys.executable, "-c", code], env=variables, stdin=subprocess.DEVNULL, stderr=subprocess.DEVNULL
-    )
+    process = call_in_new_process(compile_kernels, stderr=subprocess.DEVNULL)
     atexit.register(process.wait)
     atexit.register(process.kill)  # which runs first
     return process

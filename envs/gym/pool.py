@@ -9,18 +9,17 @@ import os
 import signal
 import socket
 import subprocess
-import sys
 import threading
 import time
 import traceback
 from contextlib import ExitStack, suppress
 from multiprocessing.connection import Connection
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from common.errors import UserError, is_from_users_code
+from common.machine import call_in_new_process
 from envs.gym.adapter import VIDEO_FRAMES, Adapter, Seen, Setup, stacked
 
 _SECONDS_TO_CLOSE = 5
@@ -99,17 +98,10 @@ class _Worker:
 
     def __init__(self) -> None:
         ours, theirs = socket.socketpair()
-        paths = [str(Path(__file__).parents[2]), *filter(None, sys.path)]
-        code = f"import sys; sys.path[:] = {paths!r}; import envs.gym.pool; envs.gym.pool.serve({theirs.fileno()})"
         with theirs:
+            descriptor = theirs.fileno()
             # In its own session it does not hear Ctrl-C, after which this process still finishes its step.
-            self._process = subprocess.Popen(
-                [sys.executable, "-c", code],
-                env=os.environ | {"JAX_PLATFORMS": "cpu"},  # an environment that uses JAX would reserve most of a GPU
-                pass_fds=[theirs.fileno()],
-                stdin=subprocess.DEVNULL,
-                start_new_session=True,
-            )
+            self._process = call_in_new_process(serve, descriptor, pass_fds=[descriptor], start_new_session=True)
         self._connection = Connection(ours.detach())
 
     def send(self, method: str, *arguments: Any) -> None:
