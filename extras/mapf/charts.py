@@ -1,5 +1,6 @@
 """The run, and its log's figures about episodes, SVO levels and losses."""
 
+from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -7,11 +8,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from common.errors import require
 from common.run import OnIteration, Run
 from common.torch_tools import to_floats
 from envs.mapf.episodes import STATISTICS
 from envs.mapf.worlds import NUM_LEVELS
 from extras.mapf.supervisor import SupervisedAction
+
+_COLLAPSED_ITERATIONS = 10
+_COLLAPSED = (
+    "the policy has collapsed: its entropy is gone, and it solves nothing. Waiting costs no more than a step and "
+    "risks no collision, so agents may settle for it. Start a new run with --valid-coef 5 or --ent-coef 0.2"
+)
 
 
 def rollout_charts(steps: Any, episodes: Sequence[np.ndarray]) -> dict[str, float]:
@@ -58,6 +66,24 @@ def loss_charts(history: Sequence[Mapping[str, Tensor]], batch: Any) -> dict[str
 
 
 def make_run(args: Any, on_iteration: OnIteration | None) -> Run:
-    """A run whose score is the success rate of its last 2,000 episodes."""
-    scoring: dict[str, Any] = dict(score_tag="charts/success_rate", score_episodes=2000, on_iteration=on_iteration)
+    """A run whose score is the success rate of its last 2,000 episodes. It stops if its policy collapses."""
+    recent: deque[Mapping[str, float]] = deque(maxlen=_COLLAPSED_ITERATIONS)
+
+    def watch(metrics: dict[str, float]) -> object:
+        recent.append(metrics)
+        require(not has_collapsed(recent), _COLLAPSED)
+        return on_iteration and on_iteration(metrics)
+
+    scoring: dict[str, Any] = dict(score_tag="charts/success_rate", score_episodes=2000, on_iteration=watch)
     return Run(args, args.num_iterations, args.iteration_steps, inputs=args.generator.files, **scoring)
+
+
+def has_collapsed(recent: Sequence[Mapping[str, float]]) -> bool:
+    """Whether the actions are all but certain, and lead nowhere. In a crowd, a good policy may solve nothing too."""
+    scored = [metrics for metrics in recent if metrics["charts/episodes"]]
+    return (
+        len(recent) >= _COLLAPSED_ITERATIONS
+        and bool(scored)
+        and all(metrics["losses/entropy"] < 0.01 for metrics in recent)
+        and all(metrics["charts/success_rate"] == 0 and metrics["charts/arrival_rate"] < 0.2 for metrics in scored)
+    )

@@ -10,10 +10,12 @@ from mapf_helpers import DATA, gradient_of, instance, paper_network_and_inputs, 
 from numpy.testing import assert_allclose, assert_array_equal
 
 import mapf_ppo_ray as mapf
+from common.errors import UserError
 from common.torch_tools import snapshot
 from envs.mapf.episodes import Episodes
 from envs.mapf.worlds import Worlds
 from extras.mapf import chunks, loss_charts
+from extras.mapf.charts import has_collapsed
 from extras.mapf.planner.solving import Solver
 from extras.mapf.trees import tree_map
 
@@ -241,3 +243,24 @@ def test_it_learns_to_find_paths_and_runs_with_any_number_of_agents(tmp_path):
     crowded = dict(num_agents=12, sides=(12, 12))
     assert score(**crowded) > score(**crowded, policy="greedy") + 0.2 and score(num_agents=1) > 0.97
     assert score("arrival_rate", 128, num_agents=300, sides=(44, 44), density=(0, 0.1), episodes=1) > 0.4
+
+
+def test_a_run_that_has_learned_to_wait_stops_and_is_saved(tmp_path):
+    timid = dict(network="small", hints=False, maps=("random",), collision_cost=20.0, valid_coef=0.0, ent_coef=0.0)
+    args = smoke(**timid, learning_rate=0.01, run_dir=tmp_path, checkpoint_every=1000)
+    with pytest.raises(UserError, match="the policy has collapsed"):
+        mapf.train(args)
+    logged = rows(tmp_path)
+    assert logged[0]["losses/entropy"] > 1 and logged[-1]["losses/entropy"] < 0.01
+    assert mapf.evaluate(mapf.EvalArgs(checkpoint=tmp_path, episodes=20))["score"] == 0
+
+
+@pytest.mark.parametrize(
+    "sign_of_life", [{"losses/entropy": 0.05}, {"charts/arrival_rate": 0.9}, {"charts/success_rate": 0.01}]
+)
+def test_a_policy_that_explores_or_arrives_has_not_collapsed(sign_of_life):
+    no_episode_ended = {"losses/entropy": 0.001, "charts/episodes": 0}
+    waiting = no_episode_ended | {"charts/episodes": 4, "charts/arrival_rate": 0.02, "charts/success_rate": 0.0}
+    assert has_collapsed([waiting, no_episode_ended] * 5)
+    assert not has_collapsed([waiting] * 9 + [waiting | sign_of_life])
+    assert not has_collapsed([waiting] * 9) and not has_collapsed([no_episode_ended] * 10)
