@@ -1178,12 +1178,12 @@ def make_optimizer(agent: Agent) -> torch.optim.AdamW:
     return torch.optim.AdamW(trained, args.learning_rate, weight_decay=args.weight_decay, fused=True)
 
 
-def learning_rate(args: Args, updates: int) -> float:
-    """The rate after this many gradient steps: a linear warm-up times a linear annealing."""
+def learning_rate(args: Args, updates_due: int, updates_made: int) -> float:
+    """A linear annealing over the budget, times a linear warm-up, which waits while the replay buffer is empty."""
     final_rate = args.learning_rate if args.final_learning_rate is None else args.final_learning_rate
     total_updates = args.epochs * args.updates_per_epoch
-    rate = args.learning_rate + (final_rate - args.learning_rate) * updates / total_updates
-    warmup = min((updates + 1) / max(args.warmup_updates, 1), 1)
+    rate = args.learning_rate + (final_rate - args.learning_rate) * updates_due / total_updates
+    warmup = min((updates_made + 1) / max(args.warmup_updates, 1), 1)
     return rate * warmup
 
 
@@ -1227,9 +1227,10 @@ def train_on_replay(
     args = agent.args
     agent.train()
     totals: dict[str, Tensor] = {}
+    updates_made = extras.count_steps(optimizer)
     for index in ticking(range(args.updates_per_epoch)):
-        updates_so_far = epoch * args.updates_per_epoch + index
-        optimizer.param_groups[0]["lr"] = learning_rate(args, updates_so_far)
+        updates_due = epoch * args.updates_per_epoch + index
+        optimizer.param_groups[0]["lr"] = learning_rate(args, updates_due, updates_made + index)
         batch = sample_windows(args, replay_buffer, rng, ranks.share)
         metrics = train_step(agent, optimizer, batch)
         for tag, value in metrics.items():

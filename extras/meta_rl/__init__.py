@@ -7,6 +7,6 @@ from extras.meta_rl.flags import SHAPE_ADVICE, Args, EvalArgs, defaults_for_env
 from extras.meta_rl.gru import FastGRU, Packing
 from extras.meta_rl.inputs import with_further_inputs
 from extras.meta_rl.replay import ReplayBuffer
-from extras.meta_rl.run import ReplayRun, check_fit, make_replay_buffer
+from extras.meta_rl.run import ReplayRun, check_fit, count_steps, make_replay_buffer
 from extras.meta_rl.scan import scan_within_windows
 from extras.meta_rl.steps import Steps

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
+from torch.optim import AdamW
+
 from common.errors import require
 from common.flags import note_idle_flags
 from common.run import OnIteration, Run
@@ -24,6 +26,11 @@ def check_fit(args: Any, shape: TrialShape, ranks: Ranks) -> None:
         args.task.facts.require_copies("--num-envs 1")
     if shape.open_ended:
         args.task.facts.require_an_end()
+
+
+def count_steps(optimizer: AdamW) -> int:
+    """Its steps so far, also those before a resume."""
+    return int(next(iter(optimizer.state.values()))["step"]) if optimizer.state else 0
 
 
 def make_replay_buffer(args: Any, shape: TrialShape, ranks: Ranks) -> ReplayBuffer:

@@ -279,8 +279,20 @@ def test_schedules():
     assert_allclose([meta.current_epsilon(bilevel, e, trials) for e in (0, 50)], [[1, 0.9], [0.05, 0.03]])
     ends, all_steps = meta.Args(exploration="ends", random_epsilon=False), vars(trials) | {"time": np.arange(10)}
     assert_allclose(meta.current_epsilon(ends, 0, SimpleNamespace(**all_steps)), [1, *6 * [0.05], 1, 1, 1])
-    assert_allclose([meta.learning_rate(plain, n) for n in (249, 499, 90_000)], [5e-5, 1e-4, 1e-4])
-    assert meta.learning_rate(meta.Args(epochs=4, final_learning_rate=0.0), 3000) == pytest.approx(2.5e-5)
+    assert_allclose([meta.learning_rate(plain, n, n) for n in (249, 499, 90_000)], [5e-5, 1e-4, 1e-4])
+    assert meta.learning_rate(meta.Args(epochs=4, final_learning_rate=0.0), 3000, 999) == pytest.approx(2.5e-5)
+
+
+def test_the_warm_up_begins_with_the_first_update_however_late_that_is(tmp_path):
+    agent = smoke(learning_rate=1e-3, warmup_updates=8, updates_per_epoch=2, epochs=20)
+    optimizer = meta.make_optimizer(agent)
+    replay = ReplayBuffer(tmp_path, agent.args.task.shape(), 20)
+    replay.add(9, play(agent.args.task, baseline("random"), 20, 0))
+    rates = []
+    optimizer.register_step_pre_hook(lambda *_: rates.append(optimizer.param_groups[0]["lr"]))
+    for epoch in (9, 10):
+        meta.train_on_replay(agent, optimizer, replay, epoch, np.random.default_rng(0), Ranks(agent.device))
+    assert_allclose(rates, 1e-3 * np.arange(1, 5) / 8)
 
 
 def test_a_wiped_memory_holds_nothing_of_earlier_attempts(monkeypatch):
