@@ -51,7 +51,7 @@ from envs.pixels.interface import Game
 from envs.pixels.spec import GameSpec
 from extras import world_models as extras
 
-# These are only plumbing: storage, seeds, checks, the log, and a quicker nn.LSTM.
+# Storage, seeds, checks, the log, the frames that dreams start from, and a quicker nn.LSTM.
 from extras.world_models.agent_copy import open_ranks
 from extras.world_models.agent_parts import digest_of, load_pretrained_parts, mark_finished
 from extras.world_models.checks import check_training, fit_to_game, require_disk_space
@@ -499,7 +499,7 @@ class Prediction(NamedTuple):
         log_joint = log_pi - self.log_std - 0.5 * standardised.square()
         return 0.5 * math.log(2 * math.pi) - log_joint.logsumexp(-2)
 
-    def sample(self, temperature: float, uniform: Tensor, normal: Tensor) -> Tensor:  # [B, Z] each, and the next z
+    def sample(self, temperature: float, uniform: Tensor, normal: Tensor) -> Tensor:  # [B, Z] each -> the next z
         """Pick a component from softmax(logit / temperature), and multiply its variance by the temperature."""
         pi = (self.logit / temperature).softmax(-2)  # [B, K, Z]
         cumulative = pi.cumsum(-2)[:, :-1]
@@ -611,7 +611,7 @@ class Controller(nn.Module):
         self.args = args
         self.game = game
         self.pca = extras.Pca(args) if args.components else nn.Identity()
-        num_inputs = args.components or args.input_size  # so many principal components, or all of [z, h]
+        num_inputs = args.components or args.input_size  # all of [z, h], unless our PCA reduces it
         if args.controller == "z-hidden":
             self.layers = [(num_inputs, 40), (40, game.action_size)]
         else:
@@ -645,7 +645,7 @@ class Agent(nn.Module):
         super().__init__()
         self.args = args
         self.game = game
-        self.vision = extras.make_vision(VISION_KINDS[args.vision], args, game.parts)  # one V for each picture
+        self.vision = extras.make_vision(VISION_KINDS[args.vision], args, game.parts)  # one V for each observed image
         self.memory = MdnRnn(args, game.action_size)
         self.controller = Controller(args, game)
         self.register_buffer("digests", torch.zeros(3, 32, dtype=torch.uint8))
@@ -778,7 +778,7 @@ def dream(agent: Agent, weights: Tensor, seeds: np.ndarray, max_steps: int) -> I
 def survival(args: Args, done_logit: Tensor, uniform: Tensor) -> Tensor:  # [B]
     """The probability that a dream goes on after this step, by the rule of --dream-end."""
     if args.dream_end == "threshold":
-        # The paper's rule: end above 50%. Corrected for the loss's weight, as below, that is 1 / (1 + --done-weight).
+        # The paper's rule: end if the raw output exceeds 50%, which is a true probability of 1 / (1 + --done-weight).
         return (done_logit <= 0).float()
     done_probability = (done_logit - math.log(args.done_weight)).sigmoid()  # the loss's weight multiplied the odds
     if args.dream_end == "sample":
@@ -1068,7 +1068,7 @@ class TrainState(Resumable):
 
     def __init__(self, args: Args, agent: Agent) -> None:
         self.agent = agent
-        # `set_learning_rate` gives both their rates. V's weights come as a group, which is empty under --vision none.
+        # The rates are set by `set_learning_rate`. V's weights come as a group, which is empty under --vision none.
         self.vision_optimizer = torch.optim.Adam([{"params": agent.vision.parameters()}], fused=True)
         self.memory_optimizer = torch.optim.Adam(agent.memory.parameters(), fused=True)
         es = STRATEGIES[args.optimizer](args, len(agent.controller.weights))
@@ -1182,7 +1182,7 @@ def train_mdn_rnn(run: StagedRun, state: TrainState, dataset: Dataset, plan: Sch
         memory.train()
         for update in ticking(updates):
             batch, mean_steps = next(minibatches)
-            # z is sampled anew each time, so that M cannot overfit one sample.
+            # By default z is sampled anew for each batch, so that M cannot overfit one sample.
             z = reparameterise(batch.mu, batch.logvar) if args.sample_latent else batch.mu
             rate = args.memory_learning_rate * (0.01 + 0.99 * args.memory_decay**update)  # constant by default
             set_learning_rate(args, optimizer, rate, update / num_updates)
@@ -1331,7 +1331,7 @@ def evaluate(args: EvalArgs) -> dict[str, Any]:
     agent: Agent = agent_to_evaluate(args, Agent, Args)
     if must_launch_ranks(workers_for(agent.args.game, args.num_workers)):
         return launch_ranks(evaluate, args, args.num_workers)
-    edits = check_code(args.checkpoint, Args, args.other_script)  # since the training
+    edits = check_code(args.checkpoint, Args, args.other_script)  # code changed since the training
 
     seeds = episode_seeds(args.seed, "test", args.episodes)
     reference = not args.fast_frames  # the game's own renderer, where training has a faster one

@@ -11,8 +11,8 @@ picks a social value orientation (SVO), one of ten levels from selfish to prosoc
 reward counts. The lower policy picks an action. In a conflict the more prosocial agent gives way. Partners and
 conflicts are the simulator's work: `make_env` states their rules, and where to edit them.
 
-Read from `train` to `collect_rollouts`, `rollout`, `ppo_update` and `smp3o_loss`. `extras.*` is our own, and holds no
-part of the method. docs/mapf.md lists the differences from the original's code, which we follow.
+Read from `train` to `collect_rollouts`, `rollout`, `ppo_update` and `smp3o_loss`. `extras.*` has our additions and
+faster standard operations. docs/mapf.md lists the differences from the original's code, which we follow.
 
 Shapes: B worlds of a task, which is one call of a Ray worker; N agents, T steps of a rollout, S world-steps of a batch,
 R = S * N agent-steps, V side of the view, D width, L tokens, H attention heads, K = 10 SVO levels, A = 5 actions.
@@ -477,7 +477,7 @@ class Action(NamedTuple):
     log_prob: Any  # [B, N] at the time of the rollout
 
     def log_ratio(self, log_probs: Tensor) -> Tensor:  # [B, N, A] of the present policy -> [B, N]
-        """A method, because an action that our extras made has another likelihood."""
+        """The log of PPO's ratio. An action that our planner supervised overrides this."""
         return log_prob_of(self.move, log_probs) - self.log_prob
 
 
@@ -523,8 +523,8 @@ def smp3o_loss(args: Args, network: ActorCritic, batch: Batch, svo_weight: Tenso
     svo_log_ratio = log_prob_of(steps.level, svo_log_probs) - steps.level_log_prob
     svo_log_ratio = torch.where(steps.level_sampled, svo_log_ratio, 0.0)
 
-    # Cross-utilised advantages: each policy trains on that of the reward which the original names after the other.
-    pair_advantage, weighted_advantage = batch.advantage.unbind(-1)  # of its "SVO reward" and its "action reward"
+    # Cross-utilised advantages: the actions train on the pair's mean reward, and the levels on the SVO-weighted one.
+    pair_advantage, weighted_advantage = batch.advantage.unbind(-1)  # the original's "SVO" and "action" advantages
     policy_loss = -clipped_surrogate(action_log_ratio, pair_advantage, args.clip_coef).mean()
     svo_loss = -(svo_weight * clipped_surrogate(svo_log_ratio, weighted_advantage, args.clip_coef)).mean()
 
@@ -672,7 +672,7 @@ def gae(
 def rollout(
     args: Args, network: ActorCritic, env: Episodes, rng: np.random.Generator, act: Callable[..., Action]
 ) -> Batch:
-    """Play T steps in each of a task's worlds, and estimate the advantages. `act` is `sample_action`."""
+    """Play T steps in each of a task's worlds, and estimate the advantages. `act` is by default `sample_action`."""
     transitions = []
     for _ in range(args.num_steps):
         observation = env.observation
@@ -862,7 +862,7 @@ def make_policy(args: Args, network: ActorCritic, sample: bool) -> Policy:
 
 
 def evaluate(args: EvalArgs) -> dict[str, Any]:
-    edits = check_code(args.checkpoint, Args, args.other_script)  # since the training
+    edits = check_code(args.checkpoint, Args, args.other_script)  # code changed since the training
     checkpoint = load_checkpoint(args.checkpoint or args.bundled_policy, Args.method)
     train_args = Args.from_settings(checkpoint.settings)
     policy = None

@@ -12,7 +12,7 @@ explore and to remember. Start at `train`: `collect_trials`, then `sample_window
 The network is `Agent`, and the paper's sequence model is `TransformerModel`.
 
 The feed-forward, GRU and Mamba models, and most flags that are off by default, are options of the authors' program,
-"the original". What comes from `extras` is plumbing or an addition.
+"the original". `extras` has the replay buffer, continuous actions, plumbing and our additions.
 Left out: the paper's goals and their hindsight relabelling. Changed: the policy's probabilities get a floor, where
 the original clamps them. docs/meta_rl.md lists all the differences.
 
@@ -144,7 +144,7 @@ class Args(extras.Args, NetworkArgs, RunArgs):
     target_actor: bool = True
     """compute TD targets with the actor's target network rather than with the actor"""
     reward_scale: Inherited[Positive] = 10.0
-    """factor on the rewards in the TD targets; at 10, huge or tiny rewards are first divided by the largest so far"""
+    """factor on the TD targets' rewards; the default also divides huge or tiny rewards by the largest so far"""
     popart: Inherited[bool] = True
     """normalise the Q-values with PopArt, by running moments of the TD targets; always off with --two-hot"""
     critic_coef: NonNegative = 10.0
@@ -926,7 +926,7 @@ def transitions_of(steps: Steps, layout: Layout) -> Transitions:
     return Transitions(
         action=steps.previous_action.roll(-1, 0)[:, None],
         action_mask=None if steps.action_mask is None else steps.action_mask[:, None],
-        reward=steps.previous_reward.roll(-1, 0) / steps.reward_unit,  # 1, unless rewards are huge or tiny
+        reward=steps.previous_reward.roll(-1, 0) / steps.reward_unit,  # by 1, unless rewards are huge or tiny
         terminated=steps.terminated.roll(-1, 0),
         valid=layout.offsets.roll(-1, 0) > 0,  # the next step begins no other window
     )
@@ -965,10 +965,10 @@ def td_targets(
 
 def squared_td_error(q: QTable, popart: PopArt, action: Tensor, td_target: Tensor) -> tuple[Tensor, Tensor]:
     """The critics' loss [N, G]: their mean (Q(h, a) - y)^2 on PopArt's normalised scale. Also returns Q(h, a)."""
-    q_stored = q.of_action(action)  # [C, N, G]
+    q_taken = q.of_action(action)  # [C, N, G]
     normalised_target = (td_target - popart.mean) / popart.deviation
-    error = popart.normalised(q_stored) - normalised_target
-    return error.square().mean(0), q_stored
+    error = popart.normalised(q_taken) - normalised_target
+    return error.square().mean(0), q_taken
 
 
 def actor_loss_terms(
@@ -977,7 +977,7 @@ def actor_loss_terms(
     policy: Categorical,  # [N, G]
     q: QTable,
     action: Tensor,  # [N, 1, A] from the replay buffer
-    q_stored: Tensor,  # [C, N, G] its raw Q-values
+    q_taken: Tensor,  # [C, N, G] its raw Q-values
 ) -> dict[str, Tensor]:  # [N, G] each
     """The actor's two losses, and two diagnostics for the log."""
     # The online (policy gradient) loss: maximise V = E Q(h, a ~ pi) under the most pessimistic critic.
@@ -985,7 +985,7 @@ def actor_loss_terms(
     online_loss = -popart.normalised(values).amin(0)
 
     # Filtered behaviour cloning: -f(advantage) log pi(a | h) for the stored action.
-    advantage = (q_stored.mean(0) - values.mean(0)).detach()  # in raw units
+    advantage = (q_taken.mean(0) - values.mean(0)).detach()  # in raw units
     if args.cloning_filter == "binary":
         weight = (advantage > 0).float()
     elif args.cloning_filter == "exp":
@@ -1032,8 +1032,8 @@ def amago_loss(
         popart.update(mean_target, mean_square)
 
     q = agent.critics(hidden)
-    critic_loss, q_stored = agent.td_loss(q, popart, transitions.action, td_target)  # `squared_td_error`
-    actor_terms = actor_loss_terms(args, popart, policy, q, transitions.action, q_stored)
+    critic_loss, q_taken = agent.td_loss(q, popart, transitions.action, td_target)  # `squared_td_error`
+    actor_terms = actor_loss_terms(args, popart, policy, q, transitions.action, q_taken)
 
     step_terms = {"critic_loss": critic_loss, **actor_terms}
     terms = {name: (step_weight @ term).mean() for name, term in step_terms.items()}
@@ -1156,13 +1156,12 @@ def sample_windows(
 ) -> Batch:
     """Sample trials uniformly, then a window of --max-seq-len steps in each. By default that is the whole trial."""
     trial_ids = rng.integers(len(replay_buffer), size=args.batch_size)  # [B]
-    # `trial_steps` and `window_steps` count transitions. `lengths` counts the first step too, so it is one more.
-    trial_steps = replay_buffer.num_steps(trial_ids)
+    trial_steps = replay_buffer.num_steps(trial_ids)  # transitions, as in `window_steps`
     window_steps = args.max_seq_len or replay_buffer.shape.max_steps
     start = sample_window_starts(args, trial_steps, window_steps, rng)
     first_time = np.maximum(start, 0)
     last_time = np.minimum(start + window_steps, trial_steps)
-    lengths = last_time - first_time + 1
+    lengths = last_time - first_time + 1  # time steps, one more than transitions
 
     # Sort by length and deal round-robin (`rank_share` is strided), so the ranks get about the same number of steps.
     kept = np.argsort(-lengths, kind="stable")[rank_share]
@@ -1245,7 +1244,7 @@ def train_on_replay(
 class TrainState(Resumable):
     """Each field is saved. Random numbers follow from the seed and the epoch, so no generator is kept."""
 
-    policy = "agent"
+    policy = "agent"  # the field whose weights `eval` reads
     agent: Agent
     optimizer: torch.optim.AdamW
     replay_buffer: ReplayBuffer  # which has files of its own
@@ -1254,7 +1253,7 @@ class TrainState(Resumable):
 
 def make_train_state(args: Args, ranks: Ranks) -> TrainState:
     shape = args.task.shape()
-    extras.check_fit(args, shape, ranks)  # of the flags to the task, the processes and the memory
+    extras.check_fit(args, shape, ranks)  # refuses flags that do not suit the task, the processes or the memory
     agent = make_agent(args, shape, starting_weights(args, args.load_model)).to(ranks.device)
     return TrainState(
         agent=agent,
@@ -1294,7 +1293,7 @@ def train(args: Args, on_iteration: OnIteration | None = None) -> dict[str, Any]
 
 def evaluate(args: EvalArgs) -> dict[str, Any]:
     """Score the checkpoint's policy, or a baseline, in the checkpoint's environment."""
-    edits = check_code(args.checkpoint, Args, args.other_script)  # since the training
+    edits = check_code(args.checkpoint, Args, args.other_script)  # code changed since the training
     checkpoint = load_checkpoint(args.checkpoint or BUNDLED_POLICIES / "meta_rl_lake.safetensors", Args.method)
     train_args = extras.training_args(Args, checkpoint, args)
     agent = make_agent(train_args, train_args.task.shape(), checkpoint.tensors)

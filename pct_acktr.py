@@ -7,10 +7,10 @@
 
 A state is a tree. Its internal nodes are the placed boxes, and its leaves the places where the current box could go.
 An attention network reads all nodes and points at a leaf. `train_step` is one update of ACKTR.
-docs/pct.md lists the differences from the original. extras/pct/ has our additions, and storage and logging.
+docs/pct.md lists the differences from the original. extras/pct/ has our additions, batching, storage and logging.
 
-Shapes: T steps of a rollout, B states (one for each bin), R nodes of all B trees together, L most nodes in a tree,
-C most leaves in a tree, D embedding width.
+Shapes: T steps of a rollout, B states (one for each bin), R nodes of all B trees together,
+L nodes and C leaves of the largest tree, D embedding width.
 """
 
 from common import cli
@@ -244,7 +244,7 @@ class Network(nn.Module):
 
     Trees differ in size, and padding would distort K-FAC's statistics. So the embedders and blocks work on R rows, one
     for each real node: the boxes of all trees, then all leaves, then the items. The heads work on B rows, one for each
-    tree. Only attention and the softmax pad.
+    tree. Only attention and the softmax use padded tables.
     A new layer should be an `nn.Linear` on either kind of rows, since K-FAC trains nothing else.
     """
 
@@ -276,7 +276,7 @@ class Network(nn.Module):
         total = torch.zeros_like(items).index_add(0, trees.tree_of_row, h)  # [B, D]
         query = self.context(total / trees.num_nodes[:, None])  # [B, D]
 
-        # The pointer: logit = c_clip tanh(q . W h_leaf / sqrt(D)). W acts on q, which is cheaper than on every leaf.
+        # The pointer: logit = c_clip tanh(q . W h_leaf / sqrt(D)). W^T q is cheaper than W h for every leaf.
         projected_query = self.pointer(query).index_select(0, trees.tree_of_row)  # [R, D]
         compatibility = (projected_query * h).sum(-1) / math.sqrt(h.shape[1])  # [R]
         compatibility = trees.pad_leaves(compatibility)  # [B, C] keeps only the leaves' rows
@@ -556,7 +556,7 @@ def collect_rollout(args: Args, network: Network, envs: PackingVectorEnv, rng: n
 class TrainState(Resumable):
     """Each field is saved. Random numbers follow from the seed and from counters, so no generator is kept."""
 
-    policy = "network"
+    policy = "network"  # the field whose weights `eval` reads
     network: Network
     optimizer: KFAC | Adam
     envs: PackingVectorEnv
@@ -568,7 +568,7 @@ def train_step(args: Args, state: TrainState, update: int) -> tuple[Batch, dict[
     optimizer = state.optimizer
     rng = np.random.default_rng([args.seed, 1, update])  # the 1 keeps it apart from the simulator's generators
 
-    # The rollout. Every few updates K-FAC records its calls of the linear layers.
+    # The rollout. Every few updates K-FAC records its calls of the linear layers; in the others `kfac` is None.
     kfac = optimizer if isinstance(optimizer, KFAC) and update % args.statistics_every == 0 else None
     tracing: Any = kfac.tracing() if kfac else nullcontext()
     with tracing as trace:
@@ -668,7 +668,7 @@ def load_greedy_policy(args: EvalArgs) -> tuple[Args, Chooser]:
 
 def evaluate(args: EvalArgs) -> dict[str, Any]:
     """The mean utilisation of the greedy policy on held-out sequences, or its plan for a file of boxes."""
-    edits = check_code(args.checkpoint, Args, args.other_script)  # since the training
+    edits = check_code(args.checkpoint, Args, args.other_script)  # code changed since the training
     trained, policy = load_greedy_policy(args)
     return extras.evaluate_policy(args, trained.task, trained.rules, policy) | edits
 

@@ -1,7 +1,7 @@
 """PPO with a gated Transformer-XL memory (GTrXL; Parisotto et al. 2020, arXiv:1910.06764), on Craftax.
 
     python ppo_trxl_jax.py --num-envs 1024                         the published settings, which want a GPU
-    python ppo_trxl_jax.py --preset cpu                            Craftax on a laptop
+    python ppo_trxl_jax.py --preset cpu                            Craftax on a laptop, with our additions
     python ppo_trxl_jax.py --preset memory                         a task that only an agent with memory can solve
     python ppo_trxl_jax.py --preset gym --env-id LunarLander-v3    any Gymnasium environment
     python ppo_trxl_jax.py eval --video play.gif                   score and watch the bundled policy
@@ -189,7 +189,7 @@ class EvalArgs(extras.EvalArgs):
     checkpoint: Path = BUNDLED_POLICIES / "ppo_trxl_tiles.safetensors"
     """checkpoint to evaluate, or a run folder for its last weights"""
     policy: Literal["trained", "greedy", "random"] = "trained"
-    """policy to evaluate: trained samples its actions as in training, greedy takes the likeliest"""
+    """policy to evaluate: trained samples as in training, greedy takes the likeliest action, random is uniform"""
     episodes: Count = 200
     """number of episodes to play"""
     seed: Seed = 0
@@ -554,7 +554,7 @@ class Agent(nn.Module):
         layers = {"transformer": Block, "rnn": extras.GRU}
         encoder = Encoder(self.env.num_bits, args.width)
         stack = Stack(args, layers[args.seq_model])
-        self.encoder = extras.wrap_encoder(encoder, args, self.env)  # as it is, but for pictures and our additions
+        self.encoder = extras.wrap_encoder(encoder, args, self.env)  # unchanged, but for pictures and our additions
         self.core = extras.SkipConnection(stack, args) if args.frame_width else stack
         nn.share_scope(self, self.core)  # checkpoints name its weights blocks_0 and so on, without a prefix
         self.actor = Head(args, outputs=self.env.action_size, gain=0.01)
@@ -566,7 +566,7 @@ class Agent(nn.Module):
     def heads(self, features: jax.Array, action_mask: jax.Array | None) -> tuple[Policy, jax.Array]:
         output = self.actor(features)
         value = self.critic(features)[..., 0]
-        if self.env.action_counts is not None:  # several choices, or choices and numbers
+        if self.env.action_counts is not None:  # multi-discrete, or discrete and continuous together
             return extras.joint_policy(self, softmax_policy, Gaussian, output, action_mask), value
         if self.env.action_bounds is not None:
             return Gaussian(output, jnp.broadcast_to(self.log_std, output.shape)), value
@@ -734,7 +734,7 @@ def value_if_truncated(agent: Agent, params: Params, outcome: Step, episodes: Ep
 
 @data_parallel(outputs=SHARDED, donate=2)
 def end_rollout(agent: Agent, params: Params, carry: Carry) -> tuple[Carry, jax.Array]:
-    """The value to bootstrap from. The carry is returned only so that XLA can overwrite it (`donate`), not copy it."""
+    """The value to bootstrap from. The cache, now a step ahead, is returned only so that XLA need not copy it."""
     episodes, cache = carry
     output = agent.bind({"params": params}).step(episodes.observation, cache, episodes.age)
     return (episodes, output.cache), output.value
@@ -812,7 +812,7 @@ def gradient_step(
     mean, variance = jax_tools.mean_and_variance(batch.advantage[rows])  # of the minibatch, over all devices
     batch = batch._replace(advantage=(batch.advantage - mean) / (jnp.sqrt(variance) + args.advantage_eps))
 
-    # The mean over devices and over micro-batches, which bound the memory of the backward pass.
+    # `jax.grad` of the loss, averaged over devices and over micro-batches, which bound the memory of the backward pass.
     loss = partial(ppo_loss, agent, ent_coef=ent_coef)
     micro_batch_envs = args.micro_batch_steps // args.num_steps
     gradient, metrics = jax_tools.mean_gradient(loss, params, batch, rows, micro_batch_envs, maxima=["ratio_error"])
