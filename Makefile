@@ -10,8 +10,10 @@ INSTALLED := $(if $(WITH_CUDA),installed-cuda,installed)
 
 # Train, then score and film. The time limit only matters on a machine that is slower than the one in benchmarks/README.md.
 RUN := runs/craftax-$(shell date +%Y%m%d-%H%M%S)
+# A GPU's time goes into launching kernels, so it plays and learns in larger batches, and gets a larger budget.
+RUN_FLAGS := --preset cpu $(if $(WITH_CUDA),--num-envs 1024 --num-minibatches 16 --total-timesteps 2e7)
 run: .venv/ppo.$(INSTALLED)
-	$(BIN)/python ppo_trxl_jax.py --preset cpu --max-minutes 8 --run-dir $(RUN)
+	$(BIN)/python ppo_trxl_jax.py $(RUN_FLAGS) --max-minutes 8 --run-dir $(RUN)
 	$(BIN)/python ppo_trxl_jax.py eval --checkpoint $(RUN) --video $(RUN)/play.gif
 	@echo "See $(RUN)/curve.png and $(RUN)/play.gif"
 
