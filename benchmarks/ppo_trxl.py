@@ -7,7 +7,6 @@ python benchmarks/ppo_trxl.py interrupt
 python benchmarks/ppo_trxl.py memory-chain
 python benchmarks/ppo_trxl.py pictures
 python benchmarks/ppo_trxl.py craftax --flags='--total-timesteps 4e6' --seed 1
-python benchmarks/ppo_trxl.py published --run runs/paper --curve published_craftax_1b.csv --out published.png
 """
 
 import json
@@ -22,7 +21,6 @@ import time
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import tyro
 
 _SCRIPT = [sys.executable, str(Path(__file__).parents[1] / "ppo_trxl_jax.py")]
@@ -155,33 +153,7 @@ def craftax(seed: int = 0, flags: str = "") -> dict[str, Any]:
         return {"training": json.loads(Path(folder, "summary.json").read_text()), "held_out": held_out}
 
 
-def published(run: Path, curve: Path, out: Path) -> dict[str, Any]:
-    """Draw a run of the paper preset over the original's curves, a CSV file of run, seed, env_steps and return."""
-    from matplotlib.figure import Figure
-
-    rows = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
-    columns = "step", "charts/episodic_return", "charts/episodes"
-    logged = np.array([[row[name] for name in columns] for row in rows if row["charts/episodes"]])
-    steps, returns = np.transpose([np.average(part[:, :2], 0, part[:, 2]) for part in np.array_split(logged, 20)])
-    theirs = np.genfromtxt(curve, delimiter=",", names=True, dtype=None, encoding="utf-8")
-    theirs = theirs[(theirs["env_steps"] > 0) & (theirs["env_steps"] < 1e8)]
-
-    figure = Figure(figsize=(8, 3.4), layout="constrained")
-    units = {"environment steps": (1, 1), "updates": (rows[0]["step"], 1024 * 128)}
-    for axes, (label, (our_unit, their_unit)) in zip(figure.subplots(1, 2, sharey=True), units.items(), strict=True):
-        for name in np.unique(theirs[["run", "seed"]]):
-            line = theirs[theirs[["run", "seed"]] == name]
-            (original,) = axes.semilogx(line["env_steps"] / their_unit, line["return_"], color="grey", linewidth=1)
-        (ours,) = axes.semilogx(steps / our_unit, returns, color="C0", linewidth=2)
-        axes.set(xlabel=label, ylabel="return")
-        axes.label_outer()
-        axes.grid(alpha=0.3)
-    figure.axes[0].legend([ours, original], ["here", "the original, as published"])
-    figure.savefig(out, dpi=110)
-    return {"steps": steps[-1], "return": returns[-1]}
-
-
 if __name__ == "__main__":
-    functions = speed, profile, start, interrupt, memory_chain, pictures, craftax, published
+    functions = speed, profile, start, interrupt, memory_chain, pictures, craftax
     benchmarks = {each.__name__.replace("_", "-"): each for each in functions}
     print(json.dumps(tyro.extras.subcommand_cli_from_dict(benchmarks), indent=2))

@@ -1,52 +1,214 @@
-"""The `paper` presets beside the published curves. Each command trains, or resumes, and prints one JSON object.
+"""The `paper` presets beside the published curves. Each command trains or resumes, draws both, and prints JSON.
 
-python benchmarks/published.py ppo --folder runs/published
+python benchmarks/published.py ppo --folder runs/published --original transformerXL_PPO_JAX
+python benchmarks/published.py lake --folder runs/published
+python benchmarks/published.py mapf --folder runs/published
+python benchmarks/published.py doom-vision --folder runs/published --original WorldModelsExperiments
+python benchmarks/published.py pct --folder runs/published
 
-The runs have the published schedules, and are stopped early.
+`--original` is a checkout of the authors' repository, whose logs are read. Our runs have the published settings
+and schedules, and are stopped early. The picture goes into `--folder`.
 """
 
 import json
+import pickletools
+import re
 import sys
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal
+from types import ModuleType
+from typing import Any, Literal, NamedTuple, get_args
 
+import numpy as np
 import tyro
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from common.logs import read_metrics
+from common.logs import learning_curve, plain_name, read_metrics
 
 PPOTask = Literal["MemoryChain-bsuite", "DeepSea-bsuite", "GaussianBandit-misc", "Craftax-Symbolic-v1"]
+Curve = np.ndarray  # [points, 2] x and y
 
 _CRAFTAX: PPOTask = "Craftax-Symbolic-v1"
-_GYMNAX_SETTINGS: dict[str, Any] = dict(num_envs=512, gamma=0.99, ent_coef=0.01, total_timesteps=10_000_000)
-_PPO_UPDATES: dict[PPOTask, int] = {
-    "MemoryChain-bsuite": 11,
-    "DeepSea-bsuite": 11,
-    "GaussianBandit-misc": 41,
-    _CRAFTAX: 420,  # 5.5e7 steps, since each published point is a mean over 1e7
-}
+_GYMNAX_SETTINGS: dict[str, Any] = dict(num_envs=512, gamma=0.99, total_timesteps=10_000_000)
+_PPO_UPDATES = {"MemoryChain-bsuite": 6, "DeepSea-bsuite": 8, "GaussianBandit-misc": 41, _CRAFTAX: 77}
+_PPO_SEEDS = {"MemoryChain-bsuite": 3, "DeepSea-bsuite": 3, "GaussianBandit-misc": 1, _CRAFTAX: 1}
+_SMALL_LAKE: dict[str, Any] = dict(
+    lake_size=4, k_episodes=3, max_episode_steps=8,
+    width=64, num_layers=2, head_width=64,
+    epochs=60, updates_per_epoch=200, eval_every=5, eval_episodes=500,
+)  # fmt: skip
 
 
-def ppo(folder: Path, tasks: tuple[PPOTask, ...] = tuple(_PPO_UPDATES), seeds: tuple[int, ...] = (0, 1, 2)) -> Any:
-    """PPO with the original's settings for gymnax, and for Craftax. Gives the last update's returns."""
+class Panel(NamedTuple):
+    title: str
+    x_label: str
+    y_label: str
+    ours: list[Curve]
+    published: list[Curve]
+
+
+def ppo(folder: Path, original: Path, tasks: tuple[PPOTask, ...] = get_args(PPOTask)) -> dict[str, Any]:
+    """The mean return of the episodes that end in each update, on three tasks of gymnax and on Craftax."""
+    published = {task: _ppo_logs(original, task) for task in tasks}  # first, so that a wrong path fails at once
+    panels = []
+    for task in tasks:
+        ours = [_train_ppo(folder / task / str(seed), task, seed) for seed in range(_PPO_SEEDS[task])]
+        panels.append(Panel(task, "update", "return", ours, published[task]))
+    return _compare(panels, folder / "ppo_published.png")
+
+
+def _train_ppo(run_dir: Path, task: PPOTask, seed: int) -> Curve:
     import ppo_trxl_jax as script
 
-    for task in tasks:
-        for seed in seeds:
-            settings = {} if task == _CRAFTAX else _GYMNAX_SETTINGS
-            run_dir = folder / task / str(seed)
-            args = script.Args(env_id=task, seed=seed, run_dir=run_dir, resume=True, **settings)
-            steps = _PPO_UPDATES[task] * args.steps_per_iteration
-            if max((row["step"] for row in read_metrics(run_dir)), default=0) < steps:
-                script.train(args, lambda row, steps=steps: row["step"] >= steps)  # type: ignore[misc]
-    return {task: [rows[-1]["charts/episodic_return"] for rows in _runs(folder / task)] for task in tasks}
+    settings = {} if task == _CRAFTAX else _GYMNAX_SETTINGS
+    args = script.Args(env_id=task, seed=seed, run_dir=run_dir, resume=True, **settings)
+    updates = _PPO_UPDATES[task]
+    _train_for(updates, script, args)
+    returns = [row.get("charts/episodic_return", np.nan) for row in read_metrics(run_dir)]
+    return np.c_[range(updates), returns[:updates]]
 
 
-def _runs(folder: Path) -> list[list[dict[str, float]]]:
-    return [list(read_metrics(run_dir)) for run_dir in sorted(folder.iterdir())]
+def _ppo_logs(original: Path, task: PPOTask) -> list[Curve]:
+    pattern = "results_craftax/*/*_metrics.npy" if task == _CRAFTAX else f"results_gymnax/{task}__*/*_metrics.npy"
+    logs = [_pickled_floats(path, "returned_episode_returns") for path in sorted(original.glob(pattern))]
+    if not logs:
+        sys.exit(f"{original} has no {pattern}: give a checkout of Reytuag/transformerXL_PPO_JAX")
+    updates = _PPO_UPDATES[task]
+    return [np.c_[range(updates), returns[:updates]] for returns in logs]
+
+
+def _pickled_floats(path: Path, key: str) -> np.ndarray:
+    """One array of a dictionary that `np.save` has pickled. Loading it could run code, so it is only parsed."""
+    _header, _, pickled = path.read_bytes().partition(b"\n")
+    arguments = [argument for _, argument, _ in pickletools.genops(pickled)]
+    data = next(each for each in arguments[arguments.index(key) :] if isinstance(each, bytes))
+    return np.frombuffer(data, np.float32)
+
+
+def lake(folder: Path) -> dict[str, Any]:
+    """Three seeds of a small lake and network. amago_lake.json has our three runs of the original at this size."""
+    import meta_rl_amago_style as script
+
+    returns = []
+    success = []
+    for seed in range(3):
+        args = script.Args(seed=seed, num_threads=1, run_dir=folder / "lake" / str(seed), resume=True, **_SMALL_LAKE)
+        script.train(args)
+        rows = enumerate(read_metrics(folder / "lake" / str(seed)), 1)
+        evaluated = [
+            (epoch * args.updates_per_epoch, row["eval/return"]) for epoch, row in rows if "eval/return" in row
+        ]
+        returns.append(np.array(evaluated))
+        last = folder / "lake" / str(seed) / "checkpoints/latest.safetensors"
+        scores = script.evaluate(script.EvalArgs(checkpoint=last, episodes=2000))
+        success.append(np.c_[[1, 2, 3], scores["success_by_attempt"]])
+
+    theirs = json.loads(Path(__file__).with_name("amago_lake.json").read_text())
+    panels = [
+        Panel("In training", "update", "return", returns, [np.array(run["return"]) for run in theirs]),
+        Panel("At the end", "attempt", "success", success, [np.c_[[1, 2, 3], run["success"]] for run in theirs]),
+    ]
+    return _compare(panels, folder / "lake_published.png")
+
+
+def mapf(folder: Path, width: Literal[64, 128, 256, 512] = 64, iterations: int = 30) -> dict[str, Any]:
+    """The published network has a width of 512, and a narrower one gets a rate that is higher in proportion."""
+    import mapf_ppo_ray as script
+
+    run_dir = folder / "mapf" / str(width)
+    paper = script.Args()
+    narrowing = paper.width // width
+    args = script.Args(
+        width=width,
+        message_width=width,
+        num_heads=paper.num_heads // narrowing,
+        learning_rate=paper.learning_rate * narrowing,
+        num_workers=0,
+        envs_per_task=paper.num_envs,
+        run_dir=run_dir,
+        resume=True,
+    )
+    _train_for(iterations, script, args)
+    panels = []
+    for tag in ("losses/entropy", "charts/arrival_rate", "charts/success_rate"):
+        unit, curve = learning_curve(read_metrics(run_dir), tag)
+        panels.append(Panel(plain_name(tag), unit, "", [curve], published=[]))  # the authors give no curve
+    return _compare(panels, folder / "mapf_published.png")
+
+
+def doom_vision(folder: Path, original: Path, episodes: int = 2100) -> dict[str, Any]:
+    """V's losses in its first epoch. The paper collects 10,000 episodes, of which these updates need only a part."""
+    import es_world_models_mpi as script
+
+    log = (original / "doomrnn/trainlog/gpu_jobs.log.txt").read_text()
+    published = np.array(re.findall(r"^step (\d+) [\d.]+ ([\d.]+) ([\d.]+)$", log, re.MULTILINE), float)
+
+    run_dir = folder / "doom_vision"
+    args = script.Args(env_id="doom", collect_episodes=episodes, vision_epochs=1, run_dir=run_dir, resume=True)
+    if not any("losses/reconstruction" in row for row in read_metrics(run_dir)):
+        script.train(replace(args, stage="collect"))
+    script.train(replace(args, stage="vision"))
+
+    rows = list(read_metrics(run_dir))
+    work = np.diff([0, *(row["seconds"] for row in rows)]) * [row["charts/SPS"] for row in rows]
+    is_vision = ["losses/reconstruction" in row for row in rows]
+    updates = work[is_vision].round() // args.vision_batch
+    middles = updates.cumsum() - updates / 2  # a row holds the mean over its updates
+    published = published[published[:, 0] <= updates.sum()]
+    panels = []
+    for column, loss in enumerate(("reconstruction", "kl"), 1):
+        ours = np.c_[middles, [row[f"losses/{loss}"] for row in rows if f"losses/{loss}" in row]]
+        panels.append(Panel(f"Doom's V: {loss}", "update", "loss per frame", [ours], [published[:, [0, column]]]))
+    return _compare(panels, folder / "doom_published.png")
+
+
+def pct(folder: Path, steps: int = 5_000_000) -> dict[str, Any]:
+    """Setting 2. No curve is published, but a user's log of the original has one point (its repository's issue 6)."""
+    import pct_acktr as script
+
+    run_dir = folder / "pct"
+    script.train(script.Args(setting=2, total_timesteps=steps, num_threads=1, run_dir=run_dir, resume=True))
+    rows = [row for row in read_metrics(run_dir) if row.get("charts/episodes")]
+    logged = np.array([[row["step"], 100 * row["charts/utilisation"], row["charts/episodes"]] for row in rows])
+    ours = np.array([np.average(part[:, :2], axis=0, weights=part[:, 2]) for part in np.array_split(logged, 50)])
+    panel = Panel("Setting 2", "steps", "per cent of the bin filled", [ours], [np.array([[4.9e6, 79.0]])])
+    sequences = Path(script.__file__).parent / "tests/data/pct/sequences_discrete.npz"
+    held_out = script.evaluate(script.EvalArgs(checkpoint=run_dir, sequences=sequences))
+    return _compare([panel], folder / "pct_published.png") | {"held_out": held_out}
+
+
+def _train_for(iterations: int, script: ModuleType, args: Any) -> None:
+    """Stop a run early. Its schedules stay those of the whole budget."""
+
+    def is_done(_: object = None) -> bool:
+        return len(list(read_metrics(args.run_dir))) >= iterations
+
+    if not is_done():
+        script.train(args, is_done)
+
+
+def _compare(panels: list[Panel], picture: Path) -> dict[str, Any]:
+    """Draw the panels side by side, and give their numbers."""
+    figure = Figure(figsize=(1.5 + 3 * len(panels), 3), layout="constrained")
+    for place, panel in enumerate(panels, 1):
+        axes = figure.add_subplot(1, len(panels), place, title=panel.title, xlabel=panel.x_label, ylabel=panel.y_label)
+        theirs = [axes.plot(*curve.T, "o-", color="grey", linewidth=1, markersize=3)[0] for curve in panel.published]
+        ours = [axes.plot(*curve.T, color="C0")[0] for curve in panel.ours]
+        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+        axes.grid(alpha=0.3)
+    if theirs:
+        axes.legend([ours[0], theirs[0]], ["here", "the original"])
+    figure.savefig(picture, dpi=110)
+    return {panel.title: {"here": _as_text(panel.ours), "published": _as_text(panel.published)} for panel in panels}
+
+
+def _as_text(curves: list[Curve]) -> list[str]:
+    return [", ".join(f"{x:.0f}: {y:.2f}" for x, y in curve) for curve in curves]
 
 
 if __name__ == "__main__":
-    benchmarks = {each.__name__.replace("_", "-"): each for each in (ppo,)}
+    benchmarks: dict[str, Any] = {each.__name__.replace("_", "-"): each for each in (ppo, lake, mapf, doom_vision, pct)}
     print(json.dumps(tyro.extras.subcommand_cli_from_dict(benchmarks), indent=2))

@@ -59,6 +59,14 @@ def test_the_bundled_policies_on_the_fixed_sequences(setting, least):
     assert result["episodes"] == 500 and result["score"] > least
 
 
+def test_the_published_method_is_bundled_with_the_paper_presets_settings():
+    path = BUNDLED.with_stem("pct_discrete2_paper")
+    saved = load_checkpoint(path, "pct").settings
+    changed = {name for name, value in vars(pct.Args()).items() if saved.get(name, value) != value}
+    assert changed == {"total_timesteps"}
+    assert pct.evaluate(pct.EvalArgs(checkpoint=path, sequences=SEQUENCES))["score"] > 0.815
+
+
 @pytest.mark.parametrize("task", [{"domain": "cargo"}, *({"domain": "continuous", "setting": n} for n in (1, 2, 3))])
 def test_the_other_bundled_policies_beat_a_heuristic(task):
     trained, dbl = (
