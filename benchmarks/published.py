@@ -3,7 +3,6 @@
 python benchmarks/published.py ppo --folder runs/published --original transformerXL_PPO_JAX
 python benchmarks/published.py lake --folder runs/published
 python benchmarks/published.py mapf --folder runs/published
-python benchmarks/published.py doom-vision --folder runs/published --original WorldModelsExperiments
 python benchmarks/published.py pct --folder runs/published
 
 `--original` is a checkout of the authors' repository, whose logs are read. Our runs have the published settings
@@ -12,9 +11,7 @@ and schedules, and are stopped early. The picture goes into `--folder`.
 
 import json
 import pickletools
-import re
 import sys
-from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Literal, NamedTuple, get_args
@@ -40,6 +37,7 @@ _SMALL_LAKE: dict[str, Any] = dict(
     width=64, num_layers=2, head_width=64,
     epochs=60, updates_per_epoch=200, eval_every=5, eval_episodes=500,
 )  # fmt: skip
+_AS_ORIGINAL: dict[str, Any] = dict(clamp_probabilities=True, epsilon=(1.0, 0.83), epsilon_fraction=1.0)
 
 
 class Panel(NamedTuple):
@@ -88,22 +86,27 @@ def _pickled_floats(path: Path, key: str) -> np.ndarray:
     return np.frombuffer(data, np.float32)
 
 
-def lake(folder: Path) -> dict[str, Any]:
-    """Three seeds of a small lake and network. amago_lake.json has our three runs of the original at this size."""
+def lake(folder: Path, as_original: bool = False) -> dict[str, Any]:
+    """Three seeds of a small lake and network. amago_lake.json has our three runs of the original at this size.
+
+    With `as_original`, ours clamps its probabilities and lowers epsilon as the original does.
+    """
     import meta_rl_amago_style as script
 
+    name = "lake_as_original" if as_original else "lake"
+    settings = _SMALL_LAKE | (_AS_ORIGINAL if as_original else {})
     returns = []
     success = []
     for seed in range(3):
-        args = script.Args(seed=seed, num_threads=1, run_dir=folder / "lake" / str(seed), resume=True, **_SMALL_LAKE)
+        run_dir = folder / name / str(seed)
+        args = script.Args(seed=seed, num_threads=1, run_dir=run_dir, resume=True, **settings)
         script.train(args)
-        rows = enumerate(read_metrics(folder / "lake" / str(seed)), 1)
+        rows = enumerate(read_metrics(run_dir), 1)
         evaluated = [
             (epoch * args.updates_per_epoch, row["eval/return"]) for epoch, row in rows if "eval/return" in row
         ]
         returns.append(np.array(evaluated))
-        last = folder / "lake" / str(seed) / "checkpoints/latest.safetensors"
-        scores = script.evaluate(script.EvalArgs(checkpoint=last, episodes=2000))
+        scores = script.evaluate(script.EvalArgs(checkpoint=run_dir / "checkpoints/latest.safetensors", episodes=2000))
         success.append(np.c_[[1, 2, 3], scores["success_by_attempt"]])
 
     theirs = json.loads(Path(__file__).with_name("amago_lake.json").read_text())
@@ -111,7 +114,7 @@ def lake(folder: Path) -> dict[str, Any]:
         Panel("In training", "update", "return", returns, [np.array(run["return"]) for run in theirs]),
         Panel("At the end", "attempt", "success", success, [np.c_[[1, 2, 3], run["success"]] for run in theirs]),
     ]
-    return _compare(panels, folder / "lake_published.png")
+    return _compare(panels, folder / f"{name}_published.png")
 
 
 def mapf(folder: Path, width: Literal[64, 128, 256, 512] = 64, iterations: int = 30) -> dict[str, Any]:
@@ -137,32 +140,6 @@ def mapf(folder: Path, width: Literal[64, 128, 256, 512] = 64, iterations: int =
         unit, curve = learning_curve(read_metrics(run_dir), tag)
         panels.append(Panel(plain_name(tag), unit, "", [curve], published=[]))  # the authors give no curve
     return _compare(panels, folder / "mapf_published.png")
-
-
-def doom_vision(folder: Path, original: Path, episodes: int = 2100) -> dict[str, Any]:
-    """V's losses in its first epoch. The paper collects 10,000 episodes, of which these updates need only a part."""
-    import es_world_models_mpi as script
-
-    log = (original / "doomrnn/trainlog/gpu_jobs.log.txt").read_text()
-    published = np.array(re.findall(r"^step (\d+) [\d.]+ ([\d.]+) ([\d.]+)$", log, re.MULTILINE), float)
-
-    run_dir = folder / "doom_vision"
-    args = script.Args(env_id="doom", collect_episodes=episodes, vision_epochs=1, run_dir=run_dir, resume=True)
-    if not any("losses/reconstruction" in row for row in read_metrics(run_dir)):
-        script.train(replace(args, stage="collect"))
-    script.train(replace(args, stage="vision"))
-
-    rows = list(read_metrics(run_dir))
-    work = np.diff([0, *(row["seconds"] for row in rows)]) * [row["charts/SPS"] for row in rows]
-    is_vision = ["losses/reconstruction" in row for row in rows]
-    updates = work[is_vision].round() // args.vision_batch
-    middles = updates.cumsum() - updates / 2  # a row holds the mean over its updates
-    published = published[published[:, 0] <= updates.sum()]
-    panels = []
-    for column, loss in enumerate(("reconstruction", "kl"), 1):
-        ours = np.c_[middles, [row[f"losses/{loss}"] for row in rows if f"losses/{loss}" in row]]
-        panels.append(Panel(f"Doom's V: {loss}", "update", "loss per frame", [ours], [published[:, [0, column]]]))
-    return _compare(panels, folder / "doom_published.png")
 
 
 def pct(folder: Path, steps: int = 5_000_000) -> dict[str, Any]:
@@ -210,5 +187,5 @@ def _as_text(curves: list[Curve]) -> list[str]:
 
 
 if __name__ == "__main__":
-    benchmarks: dict[str, Any] = {each.__name__.replace("_", "-"): each for each in (ppo, lake, mapf, doom_vision, pct)}
+    benchmarks: dict[str, Any] = {each.__name__: each for each in (ppo, lake, mapf, pct)}
     print(json.dumps(tyro.extras.subcommand_cli_from_dict(benchmarks), indent=2))
