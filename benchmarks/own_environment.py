@@ -23,6 +23,8 @@ import tyro
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
+from benchmarks.episode_curve import episode_curve
+
 _SCRIPT = [sys.executable, str(Path(__file__).parents[1] / "ppo_trxl_jax.py")]
 _SMALL_STEPS = (
     "--num-envs 32 --update-epochs 4 --learning-rate 1e-3 --adam-eps 1e-5 --max-grad-norm 0.5 "
@@ -131,12 +133,9 @@ def curves(folder: Path, out: Path) -> dict[str, Any]:
     for axes, (env_id, folders) in zip(figure.subplots(1, len(runs), squeeze=False)[0], runs.items(), strict=True):
         tasks = list(dict.fromkeys(run.name.partition("_")[0] for run in folders))
         for run in folders:
-            rows = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
-            rows = [row for row in rows if row["charts/episodes"]]
-            table = np.array([[row["step"], row["charts/episodic_return"], row["charts/episodes"]] for row in rows])
-            points = [np.average(part[:, :2], 0, part[:, 2]) for part in np.array_split(table, min(40, len(table)))]
+            curve = episode_curve(run, "charts/episodic_return", points=40)
             task, _, seed = run.name.partition("_")
-            axes.plot(*np.transpose(points), color=f"C{tasks.index(task)}", label=task if seed == "0" else None)
+            axes.plot(*curve.T, color=f"C{tasks.index(task)}", label=task if seed == "0" else None)
         axes.set(title=env_id, xlabel="steps", ylabel="return in training")
         axes.ticklabel_format(axis="x", scilimits=(0, 0))
         if len(tasks) > 1:

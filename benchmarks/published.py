@@ -23,6 +23,7 @@ from matplotlib.ticker import MaxNLocator
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
+from benchmarks.episode_curve import episode_curve
 from common.logs import learning_curve, plain_name, read_metrics
 
 PPOTask = Literal["MemoryChain-bsuite", "DeepSea-bsuite", "GaussianBandit-misc", "Craftax-Symbolic-v1"]
@@ -148,9 +149,8 @@ def pct(folder: Path, steps: int = 5_000_000) -> dict[str, Any]:
 
     run_dir = folder / "pct"
     script.train(script.Args(setting=2, total_timesteps=steps, num_threads=1, run_dir=run_dir, resume=True))
-    rows = [row for row in read_metrics(run_dir) if row.get("charts/episodes")]
-    logged = np.array([[row["step"], 100 * row["charts/utilisation"], row["charts/episodes"]] for row in rows])
-    ours = np.array([np.average(part[:, :2], axis=0, weights=part[:, 2]) for part in np.array_split(logged, 50)])
+    ours = episode_curve(run_dir, "charts/utilisation", points=50)
+    ours[:, 1] *= 100
     panel = Panel("Setting 2", "steps", "per cent of the bin filled", [ours], [np.array([[4.9e6, 79.0]])])
     sequences = Path(script.__file__).parent / "tests/data/pct/sequences_discrete.npz"
     held_out = script.evaluate(script.EvalArgs(checkpoint=run_dir, sequences=sequences))

@@ -1,0 +1,1 @@
+"""Commands that measure what the docs report. README.md lists them."""
