@@ -502,7 +502,7 @@ class Run:
         if self._leader:
             write_json(self.directory / "summary.json", self.summary)
             save_curve(self.directory, self._score_tag, self._title())
-        score = "no episode has ended" if progress.score is None else f"score {progress.score:.2f}"
+        score = "no score yet" if progress.score is None else f"score {progress.score:.2f}"
         self.say(f"{progress.step:,} steps, {score}. Curve and checkpoints are in {self.directory}")
         if progress.iteration < self._count:
             self.say(f"Stopped early. Continue with: --run-dir {shlex.quote(str(self.directory))} --resume")
