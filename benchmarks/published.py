@@ -3,6 +3,8 @@
 python benchmarks/published.py ppo --folder runs/published --original transformerXL_PPO_JAX
 python benchmarks/published.py lake --folder runs/published
 python benchmarks/published.py mapf --folder runs/published
+python benchmarks/published.py doom --folder runs/published --original WorldModelsExperiments
+python benchmarks/published.py car --folder runs/published --original WorldModelsExperiments
 python benchmarks/published.py pct --folder runs/published
 
 `--original` is a checkout of the authors' repository, whose logs are read. Our runs have the published settings
@@ -11,7 +13,9 @@ and schedules, and are stopped early. The picture goes into `--folder`.
 
 import json
 import pickletools
+import re
 import sys
+from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Literal, NamedTuple, get_args
@@ -39,6 +43,12 @@ _SMALL_LAKE: dict[str, Any] = dict(
     epochs=60, updates_per_epoch=200, eval_every=5, eval_episodes=500,
 )  # fmt: skip
 _AS_ORIGINAL: dict[str, Any] = dict(clamp_probabilities=True, epsilon=(1.0, 0.83), epsilon_fraction=1.0)
+_SMALL_CAR: dict[str, Any] = dict(
+    collect_episodes=320, held_out_episodes=20, collect_per_task=16,
+    vision_epochs=1, episodes_per_iteration=32, memory_updates=800, memory_batch=16,
+    generations=80, population=32, episodes_per_candidate=2, episodes_per_task=32,
+    eval_every=20, eval_episodes=32, test_episodes=0,
+)  # fmt: skip
 
 
 class Panel(NamedTuple):
@@ -143,6 +153,56 @@ def mapf(folder: Path, width: Literal[64, 128, 256, 512] = 64, iterations: int =
     return _compare(panels, folder / "mapf_published.png")
 
 
+def doom(folder: Path, original: Path) -> dict[str, Any]:
+    """V's losses in its first 5,000 updates, which need only a fifth of the paper's 10,000 episodes."""
+    import es_world_models_mpi as script
+
+    log = (original / "doomrnn/trainlog/gpu_jobs.log.txt").read_text()
+    published = np.array(re.findall(r"^step (\d+) [\d.]+ ([\d.]+) ([\d.]+)$", log, re.MULTILINE), float)
+
+    run_dir = folder / "doom"
+    data: dict[str, Any] = dict(collect_episodes=1800, collect_per_task=16)
+    args = script.Args(env_id="doom", vision_epochs=1, run_dir=run_dir, resume=True, **data)
+    script.train(replace(args, stage="collect"))
+    script.train(replace(args, stage="vision"))
+
+    rows = list(read_metrics(run_dir))
+    frames = np.diff([0, *(row["seconds"] for row in rows)]) * [row["charts/SPS"] for row in rows]
+    updates = frames[["losses/vision" in row for row in rows]].round() // args.vision_batch
+    middles = updates.cumsum() - updates / 2  # a row holds the mean over its updates
+    losses = [(row["losses/vision"], row["losses/reconstruction"]) for row in rows if "losses/vision" in row]
+    total, error = np.transpose(losses)
+    kl = total - error  # with its floor, as the original logs it
+
+    published = published[published[:, 0] <= 6000]
+    panels = [
+        Panel("Squared error", "update", "per frame", [np.c_[middles, error][1:]], [published[:, [0, 1]]]),
+        Panel("KL, with its floor", "update", "per frame", [np.c_[middles, kl][1:]], [published[:, [0, 2]]]),
+    ]  # our first row, of the untrained V, would be far off the scale
+    return _compare(panels, folder / "doom_published.png")
+
+
+def car(folder: Path, original: Path) -> dict[str, Any]:
+    """The paper's V, M, C and CMA-ES on a small budget. A second search, on the same V, sees only z."""
+    import es_world_models_mpi as script
+
+    history = np.array(json.loads((original / "carracing/log/carracing.cma.16.64.hist.json").read_text()))
+    published = history[: _SMALL_CAR["generations"], [0, 2]]  # the generation, and its mean return
+
+    with_h = folder / "car/zh"
+    z_alone = folder / "car/z"
+    script.train(script.Args(run_dir=with_h, resume=True, **_SMALL_CAR))
+    script.train(script.Args(controller="z", load_memory=with_h, run_dir=z_alone, resume=True, **_SMALL_CAR))
+
+    panels = []
+    scores = {}
+    for title, run_dir, theirs in ("z and h", with_h, [published]), ("z alone", z_alone, []):
+        unit, ours = learning_curve(read_metrics(run_dir), "charts/episodic_return")
+        panels.append(Panel(title, unit, "mean return of the population", [ours], theirs))
+        scores[run_dir.name] = script.evaluate(script.EvalArgs(checkpoint=run_dir, fast_frames=True))
+    return _compare(panels, folder / "car_published.png") | scores
+
+
 def pct(folder: Path, steps: int = 5_000_000) -> dict[str, Any]:
     """Setting 2. No curve is published, but a user's log of the original has one point (its repository's issue 6)."""
     import pct_acktr as script
@@ -176,8 +236,8 @@ def _compare(panels: list[Panel], picture: Path) -> dict[str, Any]:
         ours = [axes.plot(*curve.T, color="C0")[0] for curve in panel.ours]
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
         axes.grid(alpha=0.3)
-    if theirs:
-        axes.legend([ours[0], theirs[0]], ["here", "the original"])
+        if theirs and place == 1:
+            axes.legend([ours[0], theirs[0]], ["here", "the original"])
     figure.savefig(picture, dpi=110)
     return {panel.title: {"here": _as_text(panel.ours), "published": _as_text(panel.published)} for panel in panels}
 
@@ -187,5 +247,5 @@ def _as_text(curves: list[Curve]) -> list[str]:
 
 
 if __name__ == "__main__":
-    benchmarks: dict[str, Any] = {each.__name__: each for each in (ppo, lake, mapf, pct)}
+    benchmarks: dict[str, Any] = {each.__name__: each for each in (ppo, lake, mapf, doom, car, pct)}
     print(json.dumps(tyro.extras.subcommand_cli_from_dict(benchmarks), indent=2))
