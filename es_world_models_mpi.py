@@ -906,6 +906,7 @@ class Cma(Strategy):
 
     costs: np.ndarray  # [generations, P]
     search: Any  # pycma's object
+    cumulative = True  # the paper's rule for the step size. Without it pycma takes another, from 300 weights on
     not_saved = ("search", "rng")
 
     def __init__(self, args: Args, size: int) -> None:
@@ -923,6 +924,7 @@ class Cma(Strategy):
         cma = import_optional("cma", "--optimizer cma")
         options = {
             "popsize": self.args.population,
+            "AdaptSigma": cma.sigma_adaptation.CMAAdaptSigmaCSA if self.cumulative else True,
             "randn": lambda *shape: self.rng.standard_normal(shape),
             "seed": np.nan,  # leaves numpy's global generator alone
             "verbose": -9,

@@ -211,6 +211,8 @@ def _upgrade_world_models(settings: Fields, tensors: Fields) -> None:
         is_idle_average = name == "es/average" and not settings["average_decay"]
         if is_idle_pca or is_idle_average:
             del tensors[name]
+    if len(tensors.get("es/costs", ())):  # a CMA search that has begun can only be replayed by the rule that it had
+        tensors["es/cumulative"] = np.array(False)
 
 
 _PACKING_NAMES = {

@@ -54,6 +54,15 @@ def test_sampling_and_updating_get_as_far_as_estool(optimizer):
     assert -sphere(evolve(optimizer, sphere, 300, **flags).mean) < 3 * max(theirs)
 
 
+def test_cmas_step_size_follows_the_authors_log_at_the_cars_size():
+    """While selection is mostly noise, the step size shows only its rule. pycma's default would stay near 0.1."""
+    published = {1: 0.0983, 5: 0.09311, 10: 0.08867, 20: 0.0833}  # carracing.cma.16.64.hist.json
+    rng = np.random.default_rng(0)
+    strategy = make_strategy(wm.Args(population=64), 867)
+    sigmas = [evolve("cma", lambda x: rng.normal(size=len(x)), 1, start=strategy).sigma for _ in range(20)]
+    assert_allclose([sigmas[generation - 1] for generation in published], list(published.values()), rtol=0.02)
+
+
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 def test_the_solution_is_a_moving_average_that_leaves_the_search_alone(optimizer):
     plain = evolve(optimizer, sphere, 0)

@@ -17,7 +17,13 @@ from extras.world_models.agent_parts import PARTS, mark_finished
 
 RUNS = ROOT / "tests" / "data" / "runs_3955285" / "world_models"
 EXPECTED = json.loads((RUNS / "expected.json").read_text())
-OBSERVATIONS = {"carracing": (96, 96, 3), "doom": (120, 160, 3), "CartPole-v1": (4,), "Pendulum-v1": (3,)}
+OBSERVATIONS = {
+    "carracing": (96, 96, 3),
+    "doom": (120, 160, 3),
+    "CartPole-v1": (4,),
+    "Pendulum-v1": (3,),
+    "Acrobot-v1": (6,),
+}
 
 
 @pytest.mark.parametrize("name", EXPECTED)
