@@ -46,7 +46,7 @@ _AS_ORIGINAL: dict[str, Any] = dict(clamp_probabilities=True, epsilon=(1.0, 0.83
 _SMALL_CAR: dict[str, Any] = dict(
     collect_episodes=320, held_out_episodes=20, collect_per_task=16,
     vision_epochs=1, episodes_per_iteration=32, memory_updates=800, memory_batch=16,
-    generations=80, population=32, episodes_per_candidate=2, episodes_per_task=32,
+    generations=200, population=32, episodes_per_candidate=2, episodes_per_task=32,
     eval_every=20, eval_episodes=32, test_episodes=0,
 )  # fmt: skip
 
@@ -199,7 +199,7 @@ def car(folder: Path, original: Path) -> dict[str, Any]:
     for title, run_dir, theirs in ("z and h", with_h, [published]), ("z alone", z_alone, []):
         unit, ours = learning_curve(read_metrics(run_dir), "charts/episodic_return")
         panels.append(Panel(title, unit, "mean return of the population", [ours], theirs))
-        scores[run_dir.name] = script.evaluate(script.EvalArgs(checkpoint=run_dir, fast_frames=True))
+        scores[run_dir.name] = script.evaluate(script.EvalArgs(checkpoint=run_dir, episodes=1000, fast_frames=True))
     return _compare(panels, folder / "car_published.png") | scores
 
 
